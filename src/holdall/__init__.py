@@ -1,0 +1,46 @@
+"""Train and serve recommendation models on kernels compiled for the machine they run on.
+
+Names load on first use, so importing holdall does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from holdall import models, optim
+    from holdall.errors import HoldallError
+    from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+    from holdall.nn import DataType, EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DataType",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "HoldallError",
+    "JaggedTensor",
+    "KeyedJaggedTensor",
+    "KeyedTensor",
+    "PoolingType",
+    "models",
+    "optim",
+]
+
+_PACKAGES = ("models", "optim")
+_HOMES = ("errors", "jagged", "nn")  # searched in order, lightest first
+
+if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept any misspelt name
+
+    def __getattr__(name):
+        if name in _PACKAGES:
+            return import_module(f"holdall.{name}")
+        if name in __all__:
+            for home in _HOMES:
+                if value := getattr(import_module(f"holdall.{home}"), name, None):
+                    globals()[name] = value
+                    return value
+        raise AttributeError(f"module 'holdall' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__"]

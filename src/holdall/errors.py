@@ -1,0 +1,23 @@
+"""The errors that holdall raises for bad input.
+
+Each is a `HoldallError` and also the built-in error that the same mistake raises elsewhere in Python.
+"""
+
+
+class HoldallError(Exception):
+    """Something that holdall was given cannot be used. The message says what, where, and what to do."""
+
+
+class InputError(HoldallError, ValueError):
+    """An argument, tensor or file has the wrong form."""
+
+
+class IdError(HoldallError, IndexError):
+    """An id lies outside its table."""
+
+
+class MissingKeyError(HoldallError, KeyError):
+    """A feature was asked for by a name that is not there."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put the sentence in quotes
