@@ -1,0 +1,58 @@
+"""Write a function in Python, get machine code for this CPU.
+
+    class Scale(Job):
+        data = AddressOf(f32)
+        count = Number(i64)
+        factor = Number(f32)
+
+    @generated
+    def scale(k: Builder, spec: None, job: Scale) -> None:
+        with k.loop(job.count) as i:
+            job.data[i] *= job.factor
+
+    scale.compiled(None).launch(Scale.new(data=array.ctypes.data, count=array.size, factor=2.0))
+
+This layer knows nothing of embeddings or of torch.
+"""
+
+from holdall.codegen.builder import Builder
+from holdall.codegen.function import Generated, generated
+from holdall.codegen.launch import Compiled, Job, Tasks, share_openmp
+from holdall.codegen.memory import AddressOf, Array, ArrayOf, Inline, Number, Pointer, Record
+from holdall.codegen.target import Target, current_target, targeting
+from holdall.codegen.types import Type, boolean, f16, f32, f64, i32, i64, u8, u16, u32, u64
+from holdall.codegen.values import Operand, Value, Variable
+
+__all__ = [
+    "AddressOf",
+    "Array",
+    "ArrayOf",
+    "Builder",
+    "Compiled",
+    "Generated",
+    "Inline",
+    "Job",
+    "Number",
+    "Operand",
+    "Pointer",
+    "Record",
+    "Target",
+    "Tasks",
+    "Type",
+    "Value",
+    "Variable",
+    "boolean",
+    "current_target",
+    "f16",
+    "f32",
+    "f64",
+    "generated",
+    "i32",
+    "i64",
+    "share_openmp",
+    "targeting",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+]

@@ -1,0 +1,180 @@
+"""The builder: constants, variables and control flow for one generated function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from holdall.codegen.memory import POINTER, Array, Pointer, R, Record
+from holdall.codegen.target import Target
+from holdall.codegen.types import Type, boolean, f32, i32, i64
+from holdall.codegen.values import Operand, Value, Variable
+
+
+class Builder:
+    """Emits one function that returns nothing. Its parameters are references to records, or i64 values."""
+
+    def __init__(self, name: str, parameters: Sequence[type[Record] | type[Value]], target: Target) -> None:
+        self.target = target
+        self.module = ir.Module(name)
+        self.module.triple = target.triple
+        signature = ir.FunctionType(ir.VoidType(), [i64.llvm if kind is Value else POINTER for kind in parameters])
+        self._function = ir.Function(self.module, signature, name)
+        self._function.attributes.add("nounwind")
+        self._entry = ir.IRBuilder(self._block("entry"))  # holds the variables, which LLVM promotes only from there
+        self._start = self._block("start")
+        self.ir = ir.IRBuilder(self._start)
+        self._loops: list[tuple[Any, Any]] = []  # the blocks that `continue_` and `break_` go to
+        self._last_branch: tuple[Any, Any] | None = None  # the else block and the join of the `when` just closed
+        self.arguments = [
+            kind(self, handle) if issubclass(kind, Record) else Value(self, i64, handle)
+            for kind, handle in zip(parameters, self._function.args, strict=True)
+        ]
+
+    def finish(self) -> str:
+        """Close the function and give its module as LLVM IR."""
+        self._entry.branch(self._start)
+        self.ir.ret_void()
+        return str(self.module)
+
+    # Values
+
+    def constant(self, number: float, type: Type) -> Value:
+        if isinstance(number, float) and not type.is_float:
+            raise TypeError(f"{number} is not a value of {type}")
+        if not type.is_float and not -(1 << type.bits - 1) <= number < 1 << type.bits:
+            raise OverflowError(f"{number} does not fit {type}")
+        element = float(number) if type.is_float else int(number)
+        return Value(self, type, type.llvm([element] * type.lanes if type.lanes else element))
+
+    def lane_numbers(self, type: Type) -> Value:
+        """The vector 0, 1, 2, ..."""
+        return Value(self, type, type.llvm([*range(type.lanes or 0)]))
+
+    def variable(self, initial: Operand, type: Type | None = None) -> Variable:
+        type = type or self.unify(initial)[0].type
+        return Variable(self, type, self._allocate(type)).set(initial)
+
+    def coerce(self, operand: Operand, type: Type) -> Value:
+        """`operand` as a value of `type`: a Python number is typed and a scalar is broadcast, but no more."""
+        if not isinstance(operand, Value):
+            return self.constant(operand, type)
+        if operand.type.scalar != type.scalar:
+            raise TypeError(f"expected {type}, not {operand.type}: convert it with `.to()`")
+        return operand.broadcast(type.lanes)
+
+    def unify(self, *operands: Operand, lanes: int | None = None) -> list[Value]:
+        """The operands in their one common type. Python numbers on their own are i64 or f32."""
+        types = [operand.type for operand in operands if isinstance(operand, Value)]
+        element = types[0] if types else f32 if any(isinstance(operand, float) for operand in operands) else i64
+        lanes = next((type.lanes for type in types if type.lanes), lanes)
+        return [self.coerce(operand, element.vector(lanes)) for operand in operands]
+
+    # Control flow
+
+    @contextmanager
+    def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
+        """`if condition:`. Code that runs `rarely` is laid out away from the hot path."""
+        then, otherwise, join = self._block("then"), self._block("otherwise"), self._block("join")
+        branch = self.ir.cbranch(self.coerce(condition, boolean).ir, then, otherwise)
+        if rarely:
+            branch.set_weights([1, 1000])
+        ir.IRBuilder(otherwise).branch(join)
+        self.ir.position_at_end(then)
+        yield
+        self._go_on(join)
+        self._last_branch = otherwise, join
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """`else:`, straight after a `when` block."""
+        if not self._last_branch or self.ir.block is not self._last_branch[1] or self.ir.block.instructions:
+            raise RuntimeError("`otherwise` must come straight after a `when` block")
+        otherwise, join = self._last_branch
+        self.ir.position_at_end(otherwise)
+        self.ir.remove(otherwise.terminator)
+        yield
+        self._go_on(join)
+        self._last_branch = None
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Value], step: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """`while condition():`, with `step` run after each pass, also one that `continue_` cuts short."""
+        head, body, latch, done = map(self._block, ("head", "body", "latch", "done"))
+        self._go_on(head)
+        self.ir.cbranch(self.coerce(condition(), boolean).ir, body, done)
+        self.ir.position_at_end(body)
+        self._loops.append((latch, done))
+        yield
+        self._loops.pop()
+        self._go_on(latch)
+        step()
+        self.ir.branch(head)
+        self.ir.position_at_end(done)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand | None = None, step: Operand = 1) -> Iterator[Value]:
+        """`for i in range(...)`, counting up."""
+        bounds = self.unify(0, start, step) if stop is None else self.unify(start, stop, step)
+        first, limit, stride = (bound.snapshot() for bound in bounds)
+        index = self.variable(first)
+        with self.while_(lambda: index < limit, step=lambda: index.set(index + stride)):
+            yield index.snapshot()
+
+    @contextmanager
+    def each(self, records: Array[R], count: Operand) -> Iterator[R]:
+        """`for record in records[:count]`."""
+        with self.loop(count) as index:
+            yield records[index]
+
+    def continue_(self) -> None:
+        self._leave(lambda: self.ir.branch(self._loops[-1][0]))
+
+    def break_(self) -> None:
+        self._leave(lambda: self.ir.branch(self._loops[-1][1]))
+
+    def return_(self) -> None:
+        self._leave(self.ir.ret_void)
+
+    def first_where(self, start: Operand, stop: Operand, holds: Callable[[Value], Value]) -> Value:
+        """Binary search: the first index in [start, stop) at which `holds`, or `stop`."""
+        low, high = map(self.variable, self.unify(start, stop))
+        with self.while_(lambda: low < high):
+            middle = low + (high - low >> 1)
+            found = holds(middle)
+            high.set(found.where(middle, high))
+            low.set(found.where(low, middle + 1))
+        return low.snapshot()
+
+    # Calls
+
+    def call(self, function: Pointer, *arguments: Record | Pointer | Operand) -> None:
+        """Call another generated function through its address."""
+        handles = [(item if isinstance(item, Record | Pointer) else self.coerce(item, i64)).ir for item in arguments]
+        signature = ir.FunctionType(ir.VoidType(), [handle.type for handle in handles])
+        # llvmlite reads a callee's signature from its pointer type, so go by way of a typed pointer.
+        self.ir.call(self.ir.inttoptr(self.ir.ptrtoint(function.ir, i64.llvm), signature.as_pointer()), handles)
+
+    def intrinsic(self, name: str, result: Any, *handles: Any) -> Any:
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(result, [handle.type for handle in handles]), name)
+        return self.ir.call(self.module.globals[name], handles)
+
+    def _allocate(self, type: Type) -> Any:
+        slot = self._entry.alloca(type.llvm, i32.llvm(1))
+        slot.type = POINTER
+        return slot
+
+    def _block(self, name: str) -> Any:
+        return self._function.append_basic_block(name)
+
+    def _go_on(self, block: Any) -> None:
+        self.ir.branch(block)
+        self.ir.position_at_end(block)
+
+    def _leave(self, terminate: Callable[[], object]) -> None:
+        terminate()
+        self.ir.position_at_end(self._block("unreachable"))  # whatever follows still needs a block

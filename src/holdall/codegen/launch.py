@@ -1,0 +1,115 @@
+"""Running a kernel on several threads.
+
+Every thread calls the same function with the same job, and they share its work by pulling tasks from a counter.
+So any number of threads may turn up, and a slow one holds nobody back.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from holdall.codegen.builder import Builder
+from holdall.codegen.memory import Number, Record
+from holdall.codegen.types import i64
+from holdall.codegen.values import Operand, Value
+
+
+class Job(Record):
+    """The one argument of a kernel that can be launched. A job serves one launch."""
+
+    next_task = Number(i64)
+    next_worker = Number(i64)
+
+    def worker(self) -> Value:
+        """A number for this thread, below the count of threads launched. Ask once."""
+        return self.address_of("next_worker").fetch_add(1)
+
+
+class Tasks:
+    """Hands a job's tasks to the threads, each task to one of them."""
+
+    def __init__(self, k: Builder, job: Job) -> None:
+        self._k, self._counter = k, job.address_of("next_task")
+        self._ticket = k.variable(self._counter.fetch_add(1))  # the next task that this thread will run
+        self._passed = k.variable(0)  # how many tasks the earlier `claim` loops stood for
+
+    @contextmanager
+    def claim(self, count: Operand) -> Iterator[Value]:
+        """Loop over those of `count` further tasks that fall to this thread, and wait for none of the others.
+
+        All threads must meet the same claims, with the same counts, in the same order.
+        """
+        first, ticket = self._passed.snapshot(), self._ticket
+        self._passed += count
+        with self._k.while_(lambda: ticket < self._passed, step=lambda: ticket.set(self._counter.fetch_add(1))):
+            yield ticket - first
+
+
+class Compiled:
+    """A native function in this process."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)  # releases the GIL
+
+    def launch(self, job: Any, threads: int = 1) -> None:
+        """Run a function of one `Job` to its end. The calling thread is one of the `threads`."""
+        argument = ctypes.addressof(job)
+        if threads <= 1:
+            self._call(argument)
+        elif _openmp_parallel:
+            _openmp_parallel(self.address, argument, threads, 0)
+        else:
+            self._launch_on_pool(argument, threads)
+
+    def _launch_on_pool(self, argument: int, threads: int) -> None:
+        helpers: list[Future[None]] = []
+        try:
+            with suppress(RuntimeError):  # no more threads can be had: those we have do the work
+                helpers.extend(_pool().submit(self._call, argument) for _ in range(threads - 1))
+            self._call(argument)
+        finally:
+            _outlast([helper for helper in helpers if not helper.cancel()])
+
+
+def _outlast(helpers: list[Future[None]]) -> None:
+    """Wait even through Ctrl-C: the helpers are using memory that the caller would free."""
+    try:
+        wait(helpers)
+    except KeyboardInterrupt:
+        _outlast(helpers)
+        raise
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="holdall")  # threads start only when needed
+
+
+_openmp_parallel: Any = None
+
+
+def share_openmp(library: str) -> None:
+    """Launch on the OpenMP threads of a loaded library, if it has any: two pools would fight for the cores.
+
+    Ask those threads for one or for all. The GNU runtime ends the threads that a smaller team leaves out.
+    """
+    global _openmp_parallel
+    with suppress(OSError, AttributeError):
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        _openmp_parallel = signature(("GOMP_parallel", ctypes.CDLL(library)))
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads, and OpenMP would wait for them forever."""
+    global _openmp_parallel
+    _openmp_parallel = None
+    _pool.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

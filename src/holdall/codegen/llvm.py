@@ -1,0 +1,65 @@
+"""LLVM's part: IR to optimised IR to an object file, and an object file to an address in this process.
+
+Importing this module loads LLVM, so the rest of the package does so only once a kernel is needed.
+"""
+
+from functools import cache
+from itertools import count
+from typing import Any
+
+from llvmlite import binding
+
+from holdall.codegen.target import Target
+
+VERSION = ".".join(map(str, binding.llvm_version_info))
+
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+
+
+class Module:
+    """Verified and optimised IR."""
+
+    def __init__(self, source: str, target: Target) -> None:
+        self._machine = _machine(target)
+        self._module = binding.parse_assembly(source, binding.create_context())
+        self._module.data_layout = str(self._machine.target_data)
+        self._module.verify()
+        # A kernel is vectorised and unrolled as it is written. Doing so again costs compile time and gains nothing.
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+        passes = binding.create_pass_builder(self._machine, tuning)
+        passes.getModulePassManager().run(self._module, passes)
+
+    def __str__(self) -> str:
+        return str(self._module)
+
+    def assembly(self) -> str:
+        return str(self._machine.emit_assembly(self._module.clone()))
+
+    def object_file(self) -> bytes:
+        return bytes(self._machine.emit_object(self._module.clone()))
+
+
+@cache
+def _machine(target: Target) -> Any:
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _jit() -> Any:
+    return binding.create_lljit_compiler()
+
+
+_serial = count()
+_libraries: list[Any] = []  # code stays mapped while its library lives, and its address may be held anywhere
+
+
+def load(object_file: bytes, symbol: str) -> int:
+    """Link an object file into this process, for good, and give the symbol's address."""
+    builder = binding.JITLibraryBuilder().add_object_img(object_file).add_current_process().export_symbol(symbol)
+    library = builder.link(_jit(), f"{symbol}.{next(_serial)}")
+    _libraries.append(library)
+    return int(library[symbol])

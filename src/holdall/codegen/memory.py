@@ -1,0 +1,178 @@
+"""Pointers inside a kernel, and records: the structures through which Python hands a kernel its arguments."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+from llvmlite import ir
+
+from holdall.codegen.types import Type, i32, i64, u8, u64
+from holdall.codegen.values import Operand, Value
+
+if TYPE_CHECKING:
+    from holdall.codegen.builder import Builder
+
+POINTER = ir.PointerType()
+
+
+class Pointer:
+    """The address of numbers of one type. Indices count elements and are widened to 64 bits."""
+
+    def __init__(self, k: Builder, element: Type, handle: Any) -> None:
+        self.k, self.element, self.ir = k, element, handle
+
+    def __add__(self, index: Operand) -> Pointer:
+        if isinstance(index, Value) and index.type.is_float:
+            raise TypeError(f"an index must be an integer, not {index.type}")
+        offset = index.to(i64) if isinstance(index, Value) else self.k.constant(index, i64)
+        return Pointer(self.k, self.element, self.k.ir.gep(self.ir, [offset.ir], source_etype=self.element.llvm))
+
+    def __getitem__(self, index: Operand) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Operand, value: Operand) -> None:
+        (self + index).store(value)
+
+    def load(self, lanes: int | None = None) -> Value:
+        """One element, or a vector of any length: exactly those elements are read."""
+        type = self.element.vector(lanes)
+        return Value(self.k, type, self.k.ir.load(self.ir, typ=type.llvm, align=self.element.size))
+
+    def store(self, value: Operand) -> None:
+        lanes = value.type.lanes if isinstance(value, Value) else None
+        self.k.ir.store(self.k.coerce(value, self.element.vector(lanes)).ir, self.ir, align=self.element.size)
+
+    def view(self, element: Type) -> Pointer:
+        return Pointer(self.k, element, self.ir)
+
+    def fill_with_zeros(self, count: Value) -> None:
+        size = count.to(i64) * self.element.size
+        self.k.intrinsic("llvm.memset.p0.i64", ir.VoidType(), self.ir, u8.llvm(0), size.ir, ir.IntType(1)(0))
+
+    def fetch_add(self, amount: Operand) -> Value:
+        """Add atomically and give the number from before. It orders no other memory access."""
+        handle = self.k.ir.atomic_rmw("add", self.ir, self.k.coerce(amount, self.element).ir, "monotonic")
+        return Value(self.k, self.element, handle)
+
+    def prefetch(self, *, write: bool = False, level: int = 1) -> None:
+        """Ask for this cache line in the given level of cache. Any address is safe: a prefetch never faults."""
+        hints = (int(write), 4 - level, 1)  # intent, locality, data rather than code
+        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *map(i32.llvm, hints))
+
+
+class Field:
+    """One member of a `Record`."""
+
+    c_type: Any = ctypes.c_uint64  # an address, unless a subclass says otherwise
+    offset: int
+
+    def address(self, record: Record, element: Type = u8) -> Pointer:
+        return (Pointer(record.k, u8, record.ir) + self.offset).view(element)
+
+    def _follow(self, record: Record) -> Any:
+        return record.k.ir.load(self.address(record).ir, typ=POINTER, align=u64.size)
+
+
+class Record:
+    """A C structure, declared once for both sides.
+
+    In a kernel an instance is a reference: reading a field emits a load and assigning one emits a store.
+    In Python, `new` makes a ctypes structure, and addresses are integers.
+    """
+
+    new: ClassVar[Any]
+    itemsize: ClassVar[int]
+    _fields: ClassVar[dict[str, Field]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = cls._fields | {name: field for name, field in vars(cls).items() if isinstance(field, Field)}
+        members = [(name, field.c_type) for name, field in cls._fields.items()]
+        # With no slots for other attributes, a misspelt field is an error.
+        cls.new = type(cls.__name__, (ctypes.Structure,), {"_fields_": members, "__slots__": ()})
+        cls.itemsize = ctypes.sizeof(cls.new)
+        for name, field in cls._fields.items():
+            field.offset = getattr(cls.new, name).offset
+
+    @classmethod
+    def array(cls, structures: Sequence[Any]) -> Any:
+        """Copies of the structures, side by side. Keep the result for as long as a kernel has its address."""
+        return (cls.new * len(structures))(*structures)
+
+    def __init__(self, k: Builder, handle: Any) -> None:
+        self.k, self.ir = k, handle
+
+    def address_of(self, name: str) -> Pointer:
+        field = self._fields[name]
+        return field.address(self, field.type if isinstance(field, Number) else u8)
+
+    def assign(self, **fields: Operand | Pointer) -> Self:
+        for name, value in fields.items():
+            self._fields[name].__set__(self, value)  # type: ignore[attr-defined]
+        return self
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Array(Generic[R]):
+    """The address of records of one kind."""
+
+    def __init__(self, k: Builder, record: type[R], handle: Any) -> None:
+        self.k, self.record, self.ir = k, record, handle
+
+    def __add__(self, index: Operand) -> Array[R]:
+        offset = (index.to(i64) if isinstance(index, Value) else index) * self.record.itemsize
+        return Array(self.k, self.record, (Pointer(self.k, u8, self.ir) + offset).ir)
+
+    def __getitem__(self, index: Operand) -> R:
+        return self.record(self.k, (self + index).ir)
+
+
+class Number(Field):
+    """A field that holds a scalar."""
+
+    def __init__(self, type: Type) -> None:
+        self.type = type
+        self.c_type = np.ctypeslib.as_ctypes_type(np.dtype(f"{type.kind}{type.bits}"))
+
+    def __get__(self, record: Record, owner: object = None) -> Value:
+        return self.address(record, self.type).load()
+
+    def __set__(self, record: Record, value: Operand) -> None:
+        self.address(record, self.type).store(value)
+
+
+class AddressOf(Field):
+    """A field that points to numbers. Where the spec decides their type, leave it out and `view` the pointer."""
+
+    def __init__(self, element: Type = u8) -> None:
+        self.element = element
+
+    def __get__(self, record: Record, owner: object = None) -> Pointer:
+        return Pointer(record.k, self.element, self._follow(record))
+
+    def __set__(self, record: Record, value: Pointer) -> None:
+        record.k.ir.store(value.ir, self.address(record).ir, align=u64.size)
+
+
+class ArrayOf(Field, Generic[R]):
+    """A field that points to other records."""
+
+    def __init__(self, record: type[R]) -> None:
+        self.record = record
+
+    def __get__(self, record: Record, owner: object = None) -> Array[R]:
+        return Array(record.k, self.record, self._follow(record))
+
+
+class Inline(Field, Generic[R]):
+    """A field that holds another record whole."""
+
+    def __init__(self, record: type[R]) -> None:
+        self.record, self.c_type = record, record.new
+
+    def __get__(self, record: Record, owner: object = None) -> R:
+        return self.record(record.k, self.address(record).ir)

@@ -1,0 +1,63 @@
+"""The CPU that code is generated for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # as LLVM spells them: "+avx2,-avx512f"
+
+    @staticmethod
+    @cache
+    def host() -> "Target":
+        from llvmlite import binding
+
+        try:
+            features = binding.get_host_cpu_features().flatten()
+        except RuntimeError:  # some systems do not tell; the CPU's name then implies them
+            features = ""
+        return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def lanes(self) -> int:
+        """How many f32 a vector register holds."""
+        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 32 if self.is_arm or self.has("avx512f") else 16
+
+    @property
+    def converts_half(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+
+_chosen: Target | None = None
+
+
+def current_target() -> Target:
+    return _chosen or Target.host()
+
+
+@contextmanager
+def targeting(target: Target) -> Iterator[None]:
+    """Generate code for another CPU, in the whole process. This machine must be able to run what it launches."""
+    global _chosen
+    before, _chosen = _chosen, target
+    try:
+        yield
+    finally:
+        _chosen = before

@@ -1,0 +1,204 @@
+"""Numbers inside a kernel. Each Python operator on them emits one instruction.
+
+Operands must have the same element type: nothing is converted silently. A Python number takes the type of the
+other operand, and a scalar is broadcast against a vector. Float arithmetic is IEEE, in the order written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from llvmlite import ir
+
+from holdall.codegen import half
+from holdall.codegen.types import Type, boolean, f16, f32, i32
+
+if TYPE_CHECKING:
+    from holdall.codegen.builder import Builder
+
+Operand: TypeAlias = "Value | int | float"
+_Operator: TypeAlias = "Callable[[Value, Operand], Value]"
+
+
+def _binary(symbol: str, *, reflected: bool = False, **instructions: str) -> _Operator:
+    """An operator, from the instruction that serves each kind of number."""
+
+    def emit(self: Value, other: Operand) -> Value:
+        if not isinstance(other, Value | int | float):
+            return NotImplemented
+        a, b = self.k.unify(other, self) if reflected else self.k.unify(self, other)
+        if a.type.kind not in instructions:
+            raise TypeError(f"{symbol} is not defined for {a.type}")
+        return Value(self.k, a.type, getattr(self.k.ir, instructions[a.type.kind])(a.ir, b.ir))
+
+    return emit
+
+
+def _both_ways(symbol: str, **instructions: str) -> tuple[_Operator, _Operator]:
+    return _binary(symbol, reflected=False, **instructions), _binary(symbol, reflected=True, **instructions)
+
+
+def _comparison(symbol: str) -> _Operator:
+    def emit(self: Value, other: Operand) -> Value:
+        a, b = self.k.unify(self, other)
+        if a.type.is_float:  # as in Python, a NaN is unequal to everything and in no order with anything
+            compare = self.k.ir.fcmp_unordered if symbol == "!=" else self.k.ir.fcmp_ordered
+        else:
+            compare = self.k.ir.icmp_signed if a.type.kind == "int" else self.k.ir.icmp_unsigned
+        return Value(self.k, boolean.vector(a.type.lanes), compare(symbol, a.ir, b.ir))
+
+    return emit
+
+
+class Value:
+    """A scalar or a vector that exists when the kernel runs."""
+
+    def __init__(self, k: Builder, type: Type, handle: Any) -> None:
+        self.k, self.type, self._handle = k, type, handle
+
+    @property
+    def ir(self) -> Any:
+        return self._handle
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value exists only when the kernel runs: branch with `k.when`, combine with & and |")
+
+    __add__, __radd__ = _both_ways("+", int="add", uint="add", float="fadd")
+    __sub__, __rsub__ = _both_ways("-", int="sub", uint="sub", float="fsub")
+    __mul__, __rmul__ = _both_ways("*", int="mul", uint="mul", float="fmul")
+    __truediv__, __rtruediv__ = _both_ways("/", float="fdiv")
+    __floordiv__, __rfloordiv__ = _both_ways("//", int="sdiv", uint="udiv")  # rounds toward zero, as C does
+    __mod__, __rmod__ = _both_ways("%", int="srem", uint="urem")
+    __lshift__, __rlshift__ = _both_ways("<<", int="shl", uint="shl")
+    __rshift__, __rrshift__ = _both_ways(">>", int="ashr", uint="lshr")
+    __and__, __rand__ = _both_ways("&", int="and_", uint="and_", bool="and_")
+    __or__, __ror__ = _both_ways("|", int="or_", uint="or_", bool="or_")
+    __xor__, __rxor__ = _both_ways("^", int="xor", uint="xor", bool="xor")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+
+    def __neg__(self) -> Value:
+        return Value(self.k, self.type, self.k.ir.fneg(self.ir)) if self.type.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self._intrinsic("fabs") if self.type.is_float else self.maximum(-self)
+
+    def sqrt(self) -> Value:
+        return self._intrinsic("sqrt")
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, in one instruction and with one rounding where the target has it."""
+        return self._intrinsic("fmuladd", factor, addend)
+
+    def minimum(self, other: Operand) -> Value:
+        return (self > other).where(other, self)  # a NaN in `self` stays
+
+    def maximum(self, other: Operand) -> Value:
+        return (self < other).where(other, self)
+
+    def bit_length(self) -> Value:
+        """As `int.bit_length`, of a value that is not negative."""
+        zeros = self.k.intrinsic(f"llvm.ctlz.{self.type.suffix}", self.type.llvm, self.ir, boolean.llvm(0))
+        return self.type.bits - Value(self.k, self.type, zeros)
+
+    def where(self, then: Operand, otherwise: Operand) -> Value:
+        """`then if self else otherwise`, lane by lane and without a branch."""
+        a, b = self.k.unify(then, otherwise, lanes=self.type.lanes)
+        return Value(self.k, a.type, self.k.ir.select(self.ir, a.ir, b.ir))
+
+    def within(self, stop: Operand) -> Value:
+        """`0 <= self < stop` in one comparison, for a `stop` that is not negative."""
+        a, b = self.k.unify(self, stop)
+        unsigned = Type("uint", a.type.bits)
+        return a.view(unsigned) < b.view(unsigned)
+
+    def to(self, element: Type) -> Value:
+        """The same number in another type. Floats round to nearest, and toward zero on the way to an integer."""
+        source, result = self.type, element.vector(self.type.lanes)
+        if source == result:
+            return self.snapshot()
+        if f16 in (source.scalar, element) and not self.k.target.converts_half:
+            return half.widen(self).to(element) if source.scalar == f16 else half.narrow(self.to(f32))
+        if source.is_float and result.is_float:
+            instruction = "fpext" if result.bits > source.bits else "fptrunc"
+        elif source.is_float:
+            instruction = "fptosi" if result.kind == "int" else "fptoui"
+        elif result.is_float:
+            instruction = "sitofp" if source.kind == "int" else "uitofp"
+        elif result.bits > source.bits:
+            instruction = "sext" if source.kind == "int" else "zext"
+        else:
+            instruction = "trunc"
+        return Value(self.k, result, getattr(self.k.ir, instruction)(self.ir, result.llvm))
+
+    def view(self, element: Type) -> Value:
+        """The same bits as another type of the same size."""
+        if element.bits != self.type.bits:
+            raise TypeError(f"cannot view {self.type} as {element}: their sizes differ")
+        result = element.vector(self.type.lanes)
+        return Value(self.k, result, self.k.ir.bitcast(self.ir, result.llvm))
+
+    def broadcast(self, lanes: int | None) -> Value:
+        if lanes == self.type.lanes:
+            return self
+        if self.type.lanes or not lanes:
+            raise TypeError(f"cannot broadcast {self.type} to {lanes} lanes")
+        single = self.type.vector(1)
+        handle = self.k.ir.insert_element(single.llvm(ir.Undefined), self.ir, i32.llvm(0))
+        return Value(self.k, single, handle).shuffle([0] * lanes)
+
+    def shuffle(self, lanes: list[int]) -> Value:
+        """The vector of the given lanes. The lane just past the last reads as zero."""
+        mask = i32.vector(len(lanes)).llvm(lanes)
+        return Value(
+            self.k, self.type.vector(len(lanes)), self.k.ir.shuffle_vector(self.ir, self.type.llvm(None), mask)
+        )
+
+    def padded(self, lanes: int) -> Value:
+        """This vector with zeros after it, up to `lanes`."""
+        return self.shuffle([min(lane, self.type.lanes or 0) for lane in range(lanes)])
+
+    def sum(self) -> Value:
+        """The sum of the lanes, as a tree of fixed shape."""
+        if not self.type.lanes:
+            return self
+        lanes = 1 << (self.type.lanes - 1).bit_length()
+        partial = self.padded(lanes)
+        while lanes := lanes // 2:
+            partial = partial.shuffle([*range(lanes)]) + partial.shuffle([*range(lanes, 2 * lanes)])
+        return Value(self.k, self.type.scalar, self.k.ir.extract_element(partial.ir, i32.llvm(0)))
+
+    def snapshot(self) -> Value:
+        """What this is now. Only a `Variable` can be something else later."""
+        return Value(self.k, self.type, self.ir)
+
+    def _intrinsic(self, name: str, *others: Operand) -> Value:
+        operands = self.k.unify(self, *others)
+        result = operands[0].type
+        handle = self.k.intrinsic(f"llvm.{name}.{result.suffix}", result.llvm, *(operand.ir for operand in operands))
+        return Value(self.k, result, handle)
+
+
+class Variable(Value):
+    """A value that loops and branches can change, with `set` or `+=`. It ends up in a register."""
+
+    @property
+    def ir(self) -> Any:
+        return self.k.ir.load(self._handle, typ=self.type.llvm)
+
+    def set(self, value: Operand) -> Self:
+        self.k.ir.store(self.k.coerce(value, self.type).ir, self._handle)
+        return self
+
+    def __iadd__(self, other: Operand) -> Self:
+        return self.set(self + other)
+
+    def __isub__(self, other: Operand) -> Self:
+        return self.set(self - other)
+
+    def __imul__(self, other: Operand) -> Self:
+        return self.set(self * other)

@@ -1,0 +1,1 @@
+"""Kernels, and the formulas they are generated from. Nothing here imports torch."""
