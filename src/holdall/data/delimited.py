@@ -53,12 +53,13 @@ class DelimitedSource(Source):
         size, checked = self.path.stat().st_size, False
         with self._open() as (file, stream):
             try:
-                for batch in self._arrow_reader(stream):
+                for blocks, batch in enumerate(self._arrow_reader(stream), 1):
                     # A line break in a cell is legal, but is also how a stray quote swallows the rows after it.
                     if not checked and any(holds_byte(cells, b"\n\r") for cells in batch.columns):
                         self._check_records()
                         checked = True
-                    yield batch.select(places).rename_columns(list(names)), file.tell() / size
+                    done = min(blocks * BLOCK_BYTES, file.tell()) / size  # the file is read ahead of the batches
+                    yield batch.select(places).rename_columns(list(names)), done
             except (pa.ArrowInvalid, UnicodeError) as error:
                 self._check_records()
                 raise InputError(f"{self.path} cannot be read as a table ({error})") from None

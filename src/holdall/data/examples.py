@@ -31,8 +31,7 @@ class Examples:
         rows = len(features[0].lengths)
         dense = [feature.dense for feature in features if feature.dense is not None] or [np.zeros(rows, np.float32)]
         values = np.concatenate([feature.values for feature in features])
-        lengths = np.concatenate([feature.lengths for feature in features])
-        return cls(np.stack(dense, axis=1), values, starts_of(lengths))
+        return cls(np.stack(dense, axis=1), values, starts_of(*(feature.lengths for feature in features)))
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -48,8 +47,7 @@ class Examples:
         return type(self)(self.dense[rows], self.values[sources], offsets)
 
 
-def starts_of(lengths: NDArray[np.integer | np.bool_]) -> NDArray[np.int64]:
-    """Where each of n runs starts, then where the last one ends: [n + 1]."""
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
-    return starts
+def starts_of(*lengths: NDArray[np.integer | np.bool_]) -> NDArray[np.int64]:
+    """Where each of n runs starts, then where the last one ends: [n + 1]. The lengths may come in pieces."""
+    starts = np.concatenate([[0], *lengths], dtype=np.int64)
+    return np.cumsum(starts, out=starts)

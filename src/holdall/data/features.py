@@ -68,7 +68,7 @@ class IdFeature:
     def encode(self, ids: Ids) -> Encoded:
         rows = np.searchsorted(self.keys[:-1], ids.hashes)
         known = self.keys[rows] == ids.hashes
-        lengths = np.diff(starts_of(known)[starts_of(ids.lengths)])
+        lengths = known if self.kind == "id" else np.diff(starts_of(known)[starts_of(ids.lengths)])
         return Encoded(rows[known].astype(np.int32), lengths.astype(np.int32), unseen=int((~known).sum()))
 
 

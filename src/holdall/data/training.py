@@ -55,9 +55,7 @@ def prepare(source: Source, label: str, *, drop: Sequence[str], seed: int, progr
     if label in drop:
         raise InputError(f"{label!r} is the label, so it cannot be dropped; take it out of --drop")
     names = [name for name in source.names if name != label and name not in drop]
-    sample, labels = _survey(source, names, label, progress)
-    sample_labels = LabelReader()(sample[label].combine_chunks())
-    guesses = {name: guess(name, sample[name].combine_chunks(), sample_labels) for name in names}
+    guesses, labels = _survey(source, names, label, progress)
     parsed = _parse(source, guesses, len(labels), progress)
     held_out = hold_out(labels, np.random.default_rng(seed))
 
@@ -93,8 +91,10 @@ def hold_out(labels: NDArray[np.bool_], random: np.random.Generator) -> NDArray[
     return held_out
 
 
-def _survey(source: Source, names: list[str], label: str, progress: Progress) -> tuple[pa.Table, NDArray[np.bool_]]:
-    """Every label, and rows drawn evenly from the whole file, whose top may be unlike the rest."""
+def _survey(
+    source: Source, names: list[str], label: str, progress: Progress
+) -> tuple[dict[str, Guess], NDArray[np.bool_]]:
+    """Each column's kinds, and every label. The sample is drawn from the whole file, whose top may mislead."""
     random = np.random.default_rng(0)  # what a column is should not depend on --seed
     read_labels, labels = LabelReader(), [np.zeros(0, np.bool_)]
     # Each row draws a ticket, and those below `bar` stay. The bar halves whenever too many have.
@@ -111,7 +111,9 @@ def _survey(source: Source, names: list[str], label: str, progress: Progress) ->
         progress("Surveying", batch.done)
     every_label = np.concatenate(labels)
     require_both_classes(source, label, every_label, at_least=2)  # one to learn from and one to hold out
-    return pa.Table.from_batches(kept), every_label
+    sample = pa.Table.from_batches(kept)
+    sample_labels = read_labels(sample[label].combine_chunks())
+    return {name: guess(name, sample[name].combine_chunks(), sample_labels) for name in names}, every_label
 
 
 def _parse(

@@ -1,0 +1,90 @@
+"""The scoring jobs. Both stream the file through one `Scorer`, so they cannot disagree."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from holdall.app.atomic import replacing, require_writable
+from holdall.app.folder import damaged
+from holdall.app.metrics import Logits, Metrics, probabilities
+from holdall.app.saved import SavedModel
+from holdall.data import Batch, Examples, LabelReader, Progress, open_source, require_both_classes
+from holdall.errors import InputError
+
+MOSTLY_UNSEEN = 0.5  # past this share, ids are more likely spelled another way than new
+
+
+@dataclass(frozen=True)
+class Scored:
+    rows: int
+    mostly_unseen: dict[str, float]  # column -> the share of its ids that the model has no row for
+
+
+class Scorer:
+    """A saved model and a file that has the columns it needs."""
+
+    def __init__(self, model: Path, data: Path, *, labelled: bool) -> None:
+        saved = SavedModel.load(model)
+        self.encoding = saved.encoding
+        self.source = open_source(data)
+        self._columns = self.encoding.columns + ([self.encoding.label] if labelled else [])
+        self.source.require(self._columns)
+        self._rows = 0
+        self._ids, self._unseen = Counter[str](), Counter[str]()
+
+        from holdall.app.network import Network
+
+        try:
+            self._network = Network(saved.encoding, saved.architecture)
+            self._network.load(saved.weights)
+        except (RuntimeError, KeyError, ValueError) as error:
+            raise damaged(model, f"its weights do not fit its encoding and architecture ({error})") from None
+
+    def logits(self, progress: Progress) -> Iterator[tuple[Batch, Logits]]:
+        for batch in self.source.batches(self._columns):
+            encoded = self.encoding.encode(batch)
+            for feature, cells in zip(self.encoding.features.values(), encoded, strict=True):
+                self._ids[feature.column] += len(cells.values) + cells.unseen
+                self._unseen[feature.column] += cells.unseen
+            self._rows += len(batch)
+            yield batch, self._network.logits(Examples.join(encoded))
+            progress("Scoring", batch.done)
+
+    def summary(self) -> Scored:
+        shares = {column: unseen / self._ids[column] for column, unseen in self._unseen.items() if unseen}
+        return Scored(self._rows, {column: share for column, share in shares.items() if share > MOSTLY_UNSEEN})
+
+
+def evaluate(model: Path, data: Path, *, progress: Progress = lambda *_: None) -> tuple[Metrics, Scored]:
+    scorer = Scorer(model, data, labelled=True)
+    label, read_labels = scorer.encoding.label, LabelReader()
+    logits, labels = [], [np.zeros(0, np.bool_)]
+    for batch, batch_logits in scorer.logits(progress):
+        logits.append(batch_logits)
+        labels.append(batch.read(label, read_labels))
+    every_label = np.concatenate(labels)
+    require_both_classes(scorer.source, label, every_label, at_least=1)
+    return Metrics.of(np.concatenate(logits), every_label), scorer.summary()
+
+
+def predict(model: Path, data: Path, *, out: Path, progress: Progress = lambda *_: None) -> Scored:
+    """Write a CSV file with one `score` a row of `data`, in order."""
+    if out.exists() and not out.is_file():
+        raise InputError(f"{out} is a folder, pipe or device; give --out the name of a file")
+    if out.exists() and data.exists() and out.samefile(data):
+        raise InputError(f"{out} is the file being scored; choose another --out")
+    if out.suffix.lower() in {".parquet", ".gz", ".zst", ".bz2", ".json", ".xlsx"}:
+        raise InputError(f"scores are written as plain CSV, which {out} would disguise; end --out in .csv")
+    require_writable(out)
+    scorer = Scorer(model, data, labelled=False)
+    with replacing(out) as file:
+        file.write(b"score\n")  # pyarrow would put it in quotes
+        for _, logits in scorer.logits(progress):
+            scores = pa.table({"score": probabilities(logits).astype(np.float32)})
+            arrow_csv.write_csv(scores, file, arrow_csv.WriteOptions(include_header=False))
+    return scorer.summary()

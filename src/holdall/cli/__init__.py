@@ -1,0 +1,16 @@
+"""The `holdall` command: arguments in, tables and progress out."""
+
+import sys
+from collections.abc import Sequence
+
+from holdall.cli.commands import app
+from holdall.errors import HoldallError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. A fault in what the user gave is one line on stderr; only a bug is a traceback."""
+    try:
+        app(arguments, prog_name="holdall")
+    except (HoldallError, OSError) as error:
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,136 @@
+"""The commands and their arguments. Each imports its job when it runs, so that --help is quick."""
+
+import csv
+import json
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+
+import holdall
+from holdall.cli import display
+from holdall.cli.progress import ProgressBar
+from holdall.errors import InputError
+
+DEMO_ROWS = (100_000, 20_000)  # to train on and to test on
+
+app = typer.Typer(
+    help="Train recommendation models on a table of clicks, and score new rows.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, TSV or Parquet file with named columns.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `holdall train` wrote.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"holdall {holdall.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    data: Data,
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="What to predict: 0/1, -1/1, yes/no or true/false.")],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
+    drop: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to leave out.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats a run.")] = 0,
+) -> None:
+    """Train a model to predict one column from the others."""
+    from holdall.app.train import train
+
+    dropped = [name.strip() for names in csv.reader(drop or []) for name in names if name.strip()]
+    with ProgressBar() as bar:
+        fitted = train(
+            data,
+            label=label.strip(),
+            out=out,
+            drop=dropped,
+            seed=seed,
+            progress=bar,
+            on_prepared=bar.above(display.show_columns),
+        )
+    display.show_fitted(fitted)
+    display.say(f"Saved the model in {out}")
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    data: Data,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")] = False,
+) -> None:
+    """Print a model's AUC and log loss on a file that has the label."""
+    from holdall.app.score import evaluate
+
+    with ProgressBar() as bar:
+        metrics, scored = evaluate(model, data, progress=bar)
+    display.warn_of_unseen(scored)
+    if as_json:
+        print(json.dumps(asdict(metrics)))
+    else:
+        display.show_metrics(metrics)
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file to write, with one column: score.")],
+) -> None:
+    """Write one probability for each row of a file, in order."""
+    from holdall.app.score import predict
+
+    with ProgressBar() as bar:
+        scored = predict(model, data, out=out, progress=bar)
+    display.warn_of_unseen(scored)
+    display.say(f"Wrote {scored.rows:,} scores to {out}")
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep the files, in this new folder.")] = None,
+) -> None:
+    """Generate a synthetic click log, then train, evaluate and predict on it."""
+    import pyarrow.csv as arrow_csv
+
+    from holdall.app.clicks import LABEL, click_log
+    from holdall.app.metrics import auc
+
+    if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder; choose another --out")
+    with nullcontext(out) if out else TemporaryDirectory(prefix="holdall-demo-") as name:
+        folder, split = Path(name), DEMO_ROWS[0]
+        folder.mkdir(parents=True, exist_ok=True)
+        train_file, test_file, model, scores = (folder / n for n in ("train.csv", "test.csv", "model", "scores.csv"))
+        log, true_logits = click_log(sum(DEMO_ROWS))
+        arrow_csv.write_csv(log[:split], train_file)
+        arrow_csv.write_csv(log[split:], test_file)
+        display.say(f"This click log is synthetic: {len(log):,} made-up rows, with no real people in them.")
+
+        display.show_command("train", train_file, "--label", LABEL, "--out", model)
+        train(train_file, LABEL, model)
+        display.show_command("evaluate", model, test_file)
+        evaluate(model, test_file)
+        ceiling = auc(true_logits[split:], log[LABEL].to_numpy()[split:] == 1)
+        display.say(f"The true click rates behind these rows would score an AUC of {ceiling:.4f}.")
+        display.show_command("predict", model, test_file, "--out", scores)
+        predict(model, test_file, scores)
+        display.say("The first few: " + ", ".join(scores.read_text().split()[1:5]))
+    if not out:
+        display.say("\nThe demo's files are removed. To keep them: holdall demo --out FOLDER")

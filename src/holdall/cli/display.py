@@ -1,0 +1,78 @@
+"""What the commands print. Results go to stdout and warnings to stderr."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+if TYPE_CHECKING:
+    from holdall.app.fit import Fitted
+    from holdall.app.metrics import Metrics
+    from holdall.app.score import Scored
+    from holdall.data import TrainingData
+
+SUSPICIOUS_AUC = 0.999
+
+
+def say(text: str, style: str | None = None) -> None:
+    _console().print(text, style=style, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    _console(stderr=True).print(f"warning: {text}", style="yellow", soft_wrap=True)
+
+
+def show_command(*arguments: object) -> None:
+    say(f"\n$ holdall {shlex.join(map(str, arguments))}", style="bold")
+
+
+def show_columns(data: TrainingData) -> None:
+    headers = (Column("column", overflow="fold"), "read as", Column("table rows", justify="right"), "why")
+    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for decision in data.decisions:
+        table.add_row(
+            _printable(decision.column),
+            " + ".join(feature.kind for feature in decision.features) or "left out",
+            " + ".join(f"{feature.table_rows:,}" for feature in decision.features),
+            _printable(decision.reason),
+            style=None if decision.features else "dim",
+        )
+    _console().print(table)
+    say(
+        f"{len(data.labels):,} rows, {data.labels.mean():.1%} of them positive in {data.encoding.label!r}; "
+        f"{data.held_out.sum():,} held out to tell when to stop."
+    )
+
+
+def show_fitted(fitted: Fitted) -> None:
+    metrics = fitted.held_out
+    say(
+        f"Kept the weights of epoch {fitted.best_epoch:.1f}. Held-out AUC {metrics.auc:.4f}, "
+        f"log loss {metrics.logloss:.4f} ({fitted.base_logloss:.4f} without a model)."
+    )
+    if metrics.logloss >= fitted.base_logloss:
+        warn("the model is no better than a constant; it needs more rows, or columns that bear on the label")
+    elif metrics.auc >= SUSPICIOUS_AUC:
+        warn("the held-out rows are told apart almost perfectly; if a column gives the label away, --drop it")
+
+
+def show_metrics(metrics: Metrics) -> None:
+    say(f"auc      {metrics.auc:.4f}\nlogloss  {metrics.logloss:.4f}\nrows     {metrics.rows:,}")
+
+
+def warn_of_unseen(scored: Scored) -> None:
+    for column, share in scored.mostly_unseen.items():
+        warn(f"{share:.0%} of the ids in column {column!r} are unknown to the model; are they spelled as in training?")
+
+
+def _console(*, stderr: bool = False) -> Console:
+    """With markup and emoji codes off, since a column may well be called [red] or :smile:."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)

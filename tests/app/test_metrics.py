@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from holdall.app.metrics import Metrics, probabilities
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 6])
+def test_metrics_agree_with_scikit_learn_with_and_without_ties(decimals):
+    random = np.random.default_rng(decimals)
+    logits = random.normal(size=5000).round(decimals).astype(np.float32)
+    labels = random.random(5000) < probabilities(logits - 2)
+    metrics = Metrics.of(logits, labels)
+    assert metrics.auc == pytest.approx(roc_auc_score(labels, logits), abs=1e-12)
+    assert metrics.logloss == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits.astype(float)))), abs=1e-12)
+
+
+def test_extreme_logits_stay_finite():
+    logits = np.array([-1000, 1000], np.float32)
+    assert probabilities(logits).tolist() == [0, 1]
+    assert Metrics.of(logits, np.array([True, False])) == Metrics(auc=0, logloss=1000, rows=2)

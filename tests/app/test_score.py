@@ -1,0 +1,124 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from holdall.app.clicks import LABEL
+from holdall.app.folder import read_folder, write_folder
+from holdall.app.score import evaluate, predict
+from holdall.data import delimited
+from holdall.errors import InputError
+from tests.data.files import write
+
+HEADER = "user_id,item_id,topics,device,hour,price\n"
+
+
+@pytest.fixture
+def scores_of(clicks, tmp_path):
+    def score(name, content):
+        predict(clicks / "model", write(tmp_path / name, content), out=tmp_path / "scores.csv")
+        header, *lines = (tmp_path / "scores.csv").read_text().splitlines()
+        assert header == "score"
+        return np.array(lines, float)
+
+    return score
+
+
+@pytest.fixture
+def table(clicks):
+    return arrow_csv.read_csv(clicks / "test.csv")
+
+
+def test_evaluate_agrees_with_scikit_learn_on_the_predicted_scores(clicks, table, scores_of):
+    metrics, scored = evaluate(clicks / "model", clicks / "test.csv")
+    scores, labels = scores_of("a.csv", table), table[LABEL].to_numpy()
+    assert metrics.auc == pytest.approx(roc_auc_score(labels, scores), abs=1e-6)
+    assert metrics.logloss == pytest.approx(log_loss(labels, scores), abs=1e-6)
+    assert (metrics.rows, scored.mostly_unseen) == (len(table), {})
+
+
+def test_scores_do_not_depend_on_the_format_or_the_other_columns(table, scores_of):
+    stored = {
+        "extra": pa.nulls(len(table)),
+        "price": table["price"].cast(pa.float32()),
+        "hour": table["hour"].cast(pa.string()),
+        "device": table["device"].dictionary_encode(),
+        "topics": pc.split_pattern(table["topics"], "|"),
+        "item_id": table["item_id"].cast(pa.float64()),
+        "user_id": table["user_id"].cast(pa.uint16()),
+    }
+    np.testing.assert_array_equal(scores_of("a.parquet", stored), scores_of("a.csv", table))
+
+
+def test_scores_follow_their_rows_across_batches(table, scores_of, monkeypatch):
+    whole, order = scores_of("a.csv", table), np.random.default_rng(0).permutation(len(table))
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 10_000)
+    np.testing.assert_allclose(scores_of("b.csv", table.take(order)), whole[order], atol=1e-6)
+
+
+def test_missing_values_and_unseen_ids_get_a_score(scores_of):
+    scores = scores_of("a.csv", HEADER + ",,,,,\nnew,new,new|new,new,-5,inf\n")
+    assert len(scores) == 2
+    assert ((scores > 0) & (scores < 1)).all()
+
+
+def test_no_rows_give_no_scores(scores_of):
+    assert len(scores_of("a.csv", HEADER)) == 0
+
+
+def test_ids_spelled_another_way_are_reported(clicks, tmp_path):
+    data = write(tmp_path / "a.csv", HEADER + "1,1,film,PHONE,1,1\n" * 30)
+    assert predict(clicks / "model", data, out=tmp_path / "scores.csv").mostly_unseen == {"device": 1}
+
+
+def test_a_failed_prediction_keeps_the_old_scores(clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
+    data = write(tmp_path / "a.csv", HEADER + "1,1,film,phone,1,1\n" * 100 + "1,1,film,phone,noon,1\n")
+    out = write(tmp_path / "scores.csv", "old")
+    with pytest.raises(InputError, match="line 102, column 'hour': 'noon'"):
+        predict(clicks / "model", data, out=out)
+    assert out.read_text() == "old"
+    assert set(tmp_path.iterdir()) == {data, out}
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [("a.csv", "file being scored"), (".", "is a folder"), ("a.csv/b.csv", "cannot write"), ("b.parquet", "plain CSV")],
+)
+def test_bad_destinations(clicks, tmp_path, out, cause):
+    with pytest.raises(InputError, match=cause):
+        predict(clicks / "model", write(tmp_path / "a.csv", HEADER), out=tmp_path / out)
+
+
+def test_scores_never_replace_a_file_of_the_model(clicks):
+    with pytest.raises(InputError, match="plain CSV"):
+        predict(clicks / "model", clicks / "test.csv", out=clicks / "model" / "manifest.json")
+
+
+def test_auc_needs_both_classes(clicks, table, tmp_path):
+    with pytest.raises(InputError, match="0 negative"):
+        evaluate(clicks / "model", write(tmp_path / "a.csv", table.filter(pc.field(LABEL) == 1)))
+
+
+TABLE = "sparse_arch.embedding_bag_collection.embedding_bags.t0.weight"
+MALFORMED = {
+    "hashed by": lambda encoding, keys, network, weights: encoding["hash"].update(version=2),
+    "lacks its label": lambda encoding, keys, network, weights: encoding.update(features=[]),
+    "know the feature": lambda encoding, keys, network, weights: encoding["features"][0].update(kind="time"),
+    "t0.keys is missing": lambda encoding, keys, network, weights: keys.pop("t0.keys"),
+    "increasing": lambda encoding, keys, network, weights: keys["t0.keys"].put(0, 2**63 - 1),
+    "know the architecture": lambda encoding, keys, network, weights: network.update(over_layers=[64, 2]),
+    "finite": lambda encoding, keys, network, weights: weights[TABLE].put(0, np.nan),
+    "do not fit": lambda encoding, keys, network, weights: weights.update({TABLE: weights[TABLE][:1]}),
+}
+
+
+@pytest.mark.parametrize("cause", MALFORMED)
+def test_a_model_whose_parts_make_no_sense_is_refused(clicks, tmp_path, cause):
+    encoding, weights = read_folder(clicks / "model", ["encoding", "weights"])
+    MALFORMED[cause](*encoding, *weights)
+    write_folder(tmp_path, {"encoding": encoding, "weights": weights})
+    with pytest.raises(InputError, match=f"not a usable model: .*{cause}"):
+        evaluate(tmp_path, clicks / "test.csv")

@@ -1,0 +1,118 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from holdall.app.clicks import LABEL
+from holdall.app.fit import calibration
+from holdall.app.metrics import probabilities
+from holdall.app.score import evaluate, predict
+from holdall.app.train import train
+from holdall.errors import InputError
+from tests.data.files import write
+
+SHARED = Path(__file__).parents[2] / "../shared/data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not in ../shared/data")
+
+
+def scores(model, data, tmp_path):
+    predict(model, data, out=tmp_path / "scores.csv")
+    return np.loadtxt(tmp_path / "scores.csv", skiprows=1)
+
+
+def trained_on_half(tmp_path, columns):
+    """Metrics on the second half of the rows."""
+    half = len(columns["y"]) // 2
+    first, second = ({name: cells[rows] for name, cells in columns.items()} for rows in np.s_[:half, half:])
+    train(write(tmp_path / "train.csv", first), label="y", out=tmp_path / "model")
+    return evaluate(tmp_path / "model", write(tmp_path / "test.csv", second))[0]
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "label", "drop", "logloss"), [("bank", "y", ["duration"], 0.30), ("movielens", "liked", [], 0.57)]
+)
+def test_public_data_sets(tmp_path, name, label, drop, logloss):
+    train(SHARED / name / "train.csv", label=label, drop=drop, out=tmp_path)
+    metrics, _ = evaluate(tmp_path, SHARED / name / "test.csv")
+    assert metrics.auc >= 0.78
+    assert metrics.logloss <= logloss
+
+
+@needs_shared
+def test_rare_clicks_give_small_scores(tmp_path):
+    data = SHARED / "open-bandit/bts_men.csv.gz"
+    train(data, label="click", out=tmp_path / "model")
+    assert scores(tmp_path / "model", data, tmp_path).mean() == pytest.approx(69 / 10_000, rel=0.2)
+
+
+def test_scores_are_calibrated(clicks, tmp_path):
+    predicted = scores(clicks / "model", clicks / "test.csv", tmp_path)
+    labels = np.loadtxt(clicks / "test.csv", delimiter=",", skiprows=1, usecols=-1)
+    for rows in np.array_split(np.argsort(predicted), 4):
+        assert predicted[rows].mean() == pytest.approx(labels[rows].mean(), abs=0.04)
+
+
+def test_calibration_undoes_overconfidence():
+    random = np.random.default_rng(0)
+    true = random.normal(-1, 1, 50_000)
+    labels = random.random(len(true)) < probabilities(true)
+    assert calibration(2 * true + 1, labels) == pytest.approx((0.5, -0.5), abs=0.03)
+
+
+def test_numbers_alone(tmp_path):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(2, 6000))
+    assert trained_on_half(tmp_path, {"a": 1e9 + a, "b": b * 1e-9, "y": a * b > 0}).auc > 0.97
+
+
+def test_one_id_column_alone_with_ids_that_a_float_would_merge(tmp_path):
+    ids = np.random.default_rng(0).integers(20, size=2000)
+    assert trained_on_half(tmp_path, {"x": ids + 2**62, "y": ids % 2}).auc == 1
+
+
+def test_a_hundred_rows_are_enough_for_a_plain_rule(tmp_path):
+    x = np.random.default_rng(0).normal(size=200)
+    assert trained_on_half(tmp_path, {"x": x, "y": x > 0}).auc > 0.95
+
+
+def test_noise_is_not_memorised(tmp_path):
+    random = np.random.default_rng(0)
+    noise = {f"{n}_id": random.integers(200, size=2000) for n in range(5)} | {"x": random.normal(size=2000)}
+    assert trained_on_half(tmp_path, noise | {"y": random.integers(2, size=2000)}).logloss < np.log(2) + 0.02
+
+
+def test_the_smallest_file(tmp_path):
+    data = write(tmp_path / "a.csv", "x,y\n1.5,no\n2,no\n8,yes\n9,yes\n")
+    train(data, label="y", out=tmp_path / "model")
+    assert (scores(tmp_path / "model", data, tmp_path) > 0.5).tolist() == [False, False, True, True]
+
+
+def test_the_seed_decides_the_model_and_torch_s_generator_is_left_alone(clicks, tmp_path):
+    state = torch.get_rng_state()
+    for seed in (0, 1):
+        train(clicks / "train.csv", label=LABEL, out=tmp_path / str(seed), seed=seed)
+    first, again, other = (
+        (model / "manifest.json").read_text() for model in (clicks / "model", tmp_path / "0", tmp_path / "1")
+    )
+    assert first == again != other  # a manifest holds every file's checksum
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_interrupted_run_keeps_the_old_model(clicks, tmp_path):
+    def interrupt(doing, _):
+        if doing.startswith("Epoch 2"):
+            raise KeyboardInterrupt
+
+    model = shutil.copytree(clicks / "model", tmp_path / "model")
+    with pytest.raises(KeyboardInterrupt):
+        train(clicks / "train.csv", label=LABEL, out=model, seed=1, progress=interrupt)
+    assert evaluate(model, clicks / "test.csv") == evaluate(clicks / "model", clicks / "test.csv")
+
+
+def test_too_many_columns_are_refused(tmp_path):
+    columns = {f"x{n}": [0.5, 1, 7, 3] for n in range(501)} | {"y": [0, 0, 1, 1]}
+    with pytest.raises(InputError, match="501 features and the limit is 500"):
+        train(write(tmp_path / "a.csv", columns), label="y", out=tmp_path / "model")

@@ -1,0 +1,130 @@
+import json
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import holdall
+from holdall.cli import commands, main, progress
+from tests.data.files import write
+
+ODD_NAME = "[/bold] :smile: a.b"
+
+
+@pytest.fixture
+def holdall_command(capsys, tmp_path, monkeypatch):
+    """Runs a command in a folder that holds data.csv."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=400)
+    columns = {"x": x, ODD_NAME: random.choice(["[red]", "\x1b[2J"], 400), "a,b": x, "c": x, "d": x}
+    write(tmp_path / "data.csv", columns | {"y": x + random.normal(size=400) > 0})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(arguments)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stopped.value.code, out=out, err=err)
+
+    return run
+
+
+TRAIN = ("train", "data.csv", "--label", "y", "--out", "model")
+
+
+def test_train_evaluate_predict(holdall_command, tmp_path):
+    trained = holdall_command(*TRAIN, "--drop", '"a,b",c', "--drop", "d")
+    assert (trained.code, trained.out.count("named in --drop")) == (0, 3)
+    assert ODD_NAME in trained.out
+    assert "\x1b" not in trained.out + trained.err
+
+    metrics = json.loads(holdall_command("evaluate", "model", "data.csv", "--json").out)
+    assert metrics.keys() == {"auc", "logloss", "rows"}
+    assert metrics["auc"] > 0.75
+    assert holdall_command("evaluate", "model", "data.csv").out.split() == [
+        *("auc", f"{metrics['auc']:.4f}", "logloss", f"{metrics['logloss']:.4f}", "rows", "400")
+    ]
+
+    assert holdall_command("predict", "model", "data.csv", "--out", "scores.csv").code == 0
+    assert len((tmp_path / "scores.csv").read_text().splitlines()) == 401
+
+
+def test_json_stays_pure_beside_a_progress_bar_and_a_warning(holdall_command, tmp_path, monkeypatch):
+    holdall_command(*TRAIN)
+    write(tmp_path / "new.csv", (tmp_path / "data.csv").read_text().replace("[red]", "a").replace("[2J", "b"))
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = holdall_command("evaluate", "model", "new.csv", "--json")
+    assert json.loads(result.out)["rows"] == 400
+    assert "Scoring" in result.err
+    assert f"100% of the ids in column {ODD_NAME!r} are unknown" in result.err
+
+
+def test_progress_in_a_log_is_plain_lines(holdall_command, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    assert "\nReading: 100%\n" in holdall_command(*TRAIN).err
+
+
+def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, tmp_path):
+    write(tmp_path / "data.csv", {"x": ["a", "b"] * 100, "y": [0, 1] * 100})
+    assert "gives the label away" in holdall_command(*TRAIN).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train absent.csv --label y --out model", "absent.csv does not exist"),
+        ("train data.csv --label [/x] --out model", "data.csv has no column '[/x]'"),
+        ("train data.csv --label x --out model", "data.csv, line 2, column 'x'"),
+        ("train data.csv --label y --out .", "not a model"),
+        ("train data.csv --label y --out data.csv/model", "cannot write"),
+        (f"train {'x' * 300} --label y --out model", "too long"),
+        ("evaluate model data.csv --json", "model does not exist"),
+        ("predict data.csv model --out scores.csv", "data.csv has no holdall manifest.json"),
+        ("demo --out .", "not an empty folder"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_nothing(holdall_command, tmp_path, arguments, cause):
+    result = holdall_command(*arguments.split())
+    assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
+    assert cause in result.err
+    assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
+
+
+def test_version(holdall_command):
+    assert holdall_command("--version").out == f"holdall {holdall.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ("--help", 0),
+        ("train data.csv", 2),
+        ("train absent.csv --label y --out model", 1),
+        ("train data.csv --label absent --out model", 1),
+        ("predict model absent.csv --out scores.csv", 1),
+    ],
+)
+def test_help_and_mistakes_do_not_wait_for_torch(holdall_command, arguments, code):
+    holdall_command(*TRAIN)
+    command = [sys.executable, "-X", "importtime", "-m", "holdall", *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == code
+    assert imported & {"typer", "torch"} == {"typer"}
+
+
+def test_demo_leaves_files_only_when_asked(holdall_command, tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "DEMO_ROWS", (3000, 500))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    result = holdall_command("demo")
+    assert result.code == 0
+    assert all(words in result.out for words in ("synthetic", "auc", "logloss", "Wrote 500 scores"))
+    assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
+
+    holdall_command("demo", "--out", "kept")
+    assert {path.name for path in (tmp_path / "kept").iterdir()} == {"train.csv", "test.csv", "model", "scores.csv"}
