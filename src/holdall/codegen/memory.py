@@ -48,6 +48,9 @@ class Pointer:
     def view(self, element: Type) -> Pointer:
         return Pointer(self.k, element, self.ir)
 
+    def is_null(self) -> Value:
+        return Value(self.k, u64, self.k.ir.ptrtoint(self.ir, u64.llvm)) == 0
+
     def fill_with_zeros(self, count: Value) -> None:
         size = count.to(i64) * self.element.size
         self.k.intrinsic("llvm.memset.p0.i64", ir.VoidType(), self.ir, u8.llvm(0), size.ir, ir.IntType(1)(0))

@@ -1,0 +1,111 @@
+"""Reading bags of ids, with every offset and id checked before it is used."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from holdall.codegen import AddressOf, Builder, Number, Pointer, Record, Type, Value, f32, i64
+
+NO_PADDING = -1
+
+
+class Batch(Record):
+    """Bag `b` holds `ids[offsets[b]:offsets[b + 1]]`. Kernels raise the two flags and leave the wording to Python."""
+
+    ids = AddressOf()
+    id_count = Number(i64)
+    offsets = AddressOf()
+    sample_weights = AddressOf(f32)  # one for each id, or null
+    bad_offsets = Number(i64)  # the output is then incomplete
+    bad_ids = Number(i64)  # these were left out of their bags
+
+
+class Bag(NamedTuple):
+    number: Value
+    start: Value
+    stop: Value
+
+
+class Offsets:
+    """The offsets of one feature's bags."""
+
+    def __init__(self, k: Builder, batch: Batch, type: Type, first_bag: Value | int) -> None:
+        self._k, self._batch = k, batch
+        self._offsets, self._id_count = batch.offsets.view(type) + first_bag, batch.id_count
+
+    def __getitem__(self, bag: Value | int) -> Value:
+        return self._offsets[bag].to(i64)
+
+    def require(self, condition: Value) -> None:
+        with self._k.when(~condition, rarely=True):
+            self._batch.bad_offsets = 1
+            self._k.return_()
+
+    def extent(self, first: Value | int, last: Value) -> tuple[Value, Value]:
+        """Where the ids of these bags start and stop."""
+        start, stop = self[first], self[last]
+        self.require((start >= 0) & (start <= stop) & (stop <= self._id_count))
+        return start, stop
+
+    @contextmanager
+    def bags(self, first: Value, last: Value) -> Iterator[Bag]:
+        position, end = self.extent(first, last)
+        start = self._k.variable(position)
+        with self._k.loop(first, last) as number:
+            bag = Bag(number, start.snapshot(), self[number + 1])
+            self.require((bag.start <= bag.stop) & (bag.stop <= end))
+            start.set(bag.stop)
+            yield bag
+
+    def piece(self, number: Value, pieces: Value, bags: Value) -> tuple[Value, Value]:
+        """The bags of one of `pieces` of about equal work, counting one for each id and one for each bag.
+
+        Whatever the offsets are, every bag falls in some piece, where they will be checked.
+        """
+
+        def work_before(bag: Value) -> Value:
+            return self[bag] - self[0] + bag
+
+        share = (work_before(bags) + pieces - 1) // pieces
+
+        def cut(number: Value) -> Value:
+            found = self._k.first_where(0, bags, lambda bag: work_before(bag) >= number * share)
+            return (number < pieces).where(found, bags)
+
+        return cut(number), cut(number + 1)
+
+
+class Ids:
+    """Ids into a table of so many rows."""
+
+    def __init__(self, k: Builder, batch: Batch, type: Type, rows: Value, padding: Value) -> None:
+        self._k, self._batch, self._rows, self._padding = k, batch, rows, padding
+        self._ids: Pointer = batch.ids.view(type)
+        self._last = batch.id_count - 1
+
+    def peek(self, position: Value) -> Value:
+        """The id there, or the batch's last. It is unchecked, so it is good for a prefetch and nothing else."""
+        return self._ids[position.minimum(self._last)].to(i64)
+
+    def row_or_continue(self, position: Value) -> Value:
+        """The row that the id there names. The enclosing loop skips an id that is bad, or is padding."""
+        row = self._ids[position].to(i64)
+        with self._k.when(~row.within(self._rows), rarely=True):
+            self._batch.bad_ids = 1
+            self._k.continue_()
+        with self._k.when(row == self._padding):
+            self._k.continue_()
+        return row
+
+    def count(self, bag: Bag) -> Value:
+        """How many of the bag's ids name a row."""
+        count = self._k.variable(0)
+        with self._k.loop(bag.start, bag.stop) as position:
+            self.row_or_continue(position)
+            count += 1
+        return count.snapshot()
+
+
+def reciprocal(count: Value) -> Value:
+    """What a mean over `count` ids multiplies by."""
+    return 1.0 / count.maximum(1).to(f32)

@@ -1,0 +1,162 @@
+"""The pooled lookup:  out[bag] = Σ sample_weight[i] · table[ids[i]],  or that over the bag's length, or the maximum.
+
+One launch of `each_feature` covers all tables. It cuts the features into tasks of about equal work and passes each
+to the feature's own routine, which is compiled for that table's width and format. One thread sums a bag, in the
+order of its ids, so the result does not depend on how the work was shared.
+"""
+
+from typing import Literal, NamedTuple
+
+from holdall.codegen import (
+    AddressOf,
+    ArrayOf,
+    Builder,
+    Inline,
+    Job,
+    Number,
+    Record,
+    Tasks,
+    Type,
+    Value,
+    generated,
+    i32,
+    i64,
+)
+from holdall.kernels.cpu.bags import Batch, Ids, Offsets, reciprocal
+from holdall.kernels.cpu.matrix import CACHE_LINE, Accumulator, Matrix, RowSum, Tile, spans, tiles
+from holdall.kernels.rows import RowFormat
+
+# Cache lines requested ahead of their use. Too few leave memory idle; too many evict each other from L1.
+LINES_AHEAD = 64
+# Cache lines that a task moves. Smaller tasks balance better, but each starts with no prefetch under way.
+TASK_LINES = 8192
+# Below this many cache lines in all, waking the other threads costs more than they save.
+SERIAL_LINES = 2048
+
+
+class Feature(Record):
+    """One table's reading of one key. Its bag counts are multiplied by the job's `batch_size`."""
+
+    routine = AddressOf()
+    table = AddressOf()
+    rows = Number(i64)
+    padding = Number(i64)
+    lines = Number(i64)  # cache lines in a row: the cost of an id
+    first_bag = Number(i64)
+    bags = Number(i64)
+    out_start = Number(i64)  # in elements
+    out_stride = Number(i64)
+    reader = Number(i64)  # how many earlier features read the same key
+
+
+class Lookup(Job):
+    batch = Inline(Batch)
+    batch_size = Number(i64)
+    bag_count = Number(i64)
+    features = ArrayOf(Feature)
+    feature_count = Number(i64)
+    task_lines = Number(i64)
+    out = AddressOf()
+    extra = AddressOf()  # a second output, for the routines that have one
+
+
+class Spec(NamedTuple):
+    width: int
+    format: RowFormat
+    pooling: Literal["sum", "mean", "max"]
+    weighted: bool
+    ids: Type
+    offsets: Type
+    out: RowFormat
+
+
+def lines(width: int, format: RowFormat) -> int:
+    return -(-width * format.stored.size // CACHE_LINE)
+
+
+@generated
+def each_feature(k: Builder, offset_type: Type, job: Lookup) -> None:
+    whole = Offsets(k, job.batch, offset_type, 0)
+    whole.require((whole[0] == 0) & (whole[job.bag_count] == job.batch.id_count))
+    tasks = Tasks(k, job)
+    with k.each(job.features, job.feature_count) as feature:
+        bags = feature.bags * job.batch_size
+        offsets = Offsets(k, job.batch, offset_type, feature.first_bag * job.batch_size)
+        start, stop = offsets.extent(0, bags)
+        pieces = ((stop - start + bags) * feature.lines // job.task_lines + 1).minimum(bags)
+        with tasks.claim(pieces) as piece:
+            k.call(feature.routine, job, feature, *offsets.piece(piece, pieces, bags))
+
+
+class _Task:
+    """What a routine has to work with."""
+
+    def __init__(self, k: Builder, spec: Spec, job: Lookup, feature: Feature) -> None:
+        self.offsets = Offsets(k, job.batch, spec.offsets, feature.first_bag * job.batch_size)
+        self.ids = Ids(k, job.batch, spec.ids, feature.rows, feature.padding)
+        self.sample_weights = job.batch.sample_weights
+        self.table = Matrix(feature.table, spec.width, spec.format)
+        self.out = Matrix(job.out.view(spec.out.stored) + feature.out_start, feature.out_stride, spec.out)
+        self.ahead = max(2, min(32, LINES_AHEAD // lines(spec.width, spec.format)))
+
+    def row_or_continue(self, position: Value, tile: Tile) -> Value:
+        self.table[self.ids.peek(position + self.ahead)].prefetch(tile)  # across the ends of bags
+        return self.ids.row_or_continue(position)
+
+
+@generated
+def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
+    task = _Task(k, spec, job, feature)
+    with task.offsets.bags(first, last) as bag:
+        for tile in tiles(k, spec.width):
+            task.out[bag.number + 4].prefetch(tile, write=True)
+            total, count = Accumulator(k, tile), k.variable(0)
+            with k.loop(bag.start, bag.stop) as position:
+                row = task.row_or_continue(position, tile)
+                total.add(task.table[row], task.sample_weights[position] if spec.weighted else None)
+                count += 1
+            if spec.pooling == "mean":
+                total.scale(reciprocal(count))
+            total.store(task.out[bag.number])
+
+
+@generated
+def pool_maximum(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
+    """`extra`, laid out like `out`, gets the position in `ids` that each maximum came from, or -1."""
+    task = _Task(k, spec, job, feature)
+    winners, stride = job.extra.view(i32) + feature.out_start, feature.out_stride
+    with task.offsets.bags(first, last) as bag:
+        for tile in tiles(k, spec.width):
+            best = Accumulator(k, tile)
+            sources = [k.variable(-1, i32.vector(span.lanes)) for span in tile.spans(k)]
+            with k.loop(bag.start, bag.stop) as position:
+                row = task.table[task.row_or_continue(position, tile)]
+                for (span, maximum), source in zip(best.vectors, sources, strict=True):
+                    wins = (source < 0) | (row[span] > maximum)
+                    maximum.set(wins.where(row[span], maximum))
+                    source.set(wins.where(position.to(i32), source))
+            best.store(task.out[bag.number])
+            for span, source in zip(tile.spans(k), sources, strict=True):
+                (winners + bag.number * stride + span.start).store(source)
+
+
+@generated
+def sample_weight_gradient(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
+    """extra[reader, i] = table[ids[i]] · out[bag], where `out` holds the gradient of the lookup's output."""
+    task = _Task(k, spec, job, feature)
+    gradients = job.extra.view(task.sample_weights.element) + feature.reader * job.batch.id_count
+    with task.offsets.bags(first, last) as bag:
+        share = reciprocal(task.ids.count(bag)) if spec.pooling == "mean" else 1.0
+        with k.loop(bag.start, bag.stop) as position:
+            row = task.table[task.row_or_continue(position, Tile(0, min(spec.width, 256)))]
+            product = RowSum(k, spec.width)
+            for span in spans(k, spec.width):
+                product.add(row[span] * task.out[bag.number][span])
+            gradients[position] = product.total() * share
+
+
+@generated
+def check_offsets(k: Builder, offset_type: Type, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
+    """For a key that no table reads: one wrong length in it would shift the ids of all the keys after it."""
+    with Offsets(k, job.batch, offset_type, feature.first_bag * job.batch_size).bags(first, last):
+        pass

@@ -1,0 +1,124 @@
+"""Rows in memory and rows in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from holdall.codegen import Builder, Operand, Pointer, Type, Value, f32, u8, u32
+from holdall.kernels import noise
+from holdall.kernels.cpu.emit import apply
+from holdall.kernels.rows import FP32, RowFormat
+
+CACHE_LINE = 64
+
+
+class Span(NamedTuple):
+    """The columns that one vector holds."""
+
+    start: Operand
+    lanes: int
+
+    def columns(self, k: Builder) -> Value:
+        return k.lane_numbers(u32.vector(self.lanes)) + k.unify(self.start)[0].to(u32)
+
+
+class Tile(NamedTuple):
+    """As many columns as stay in registers together."""
+
+    start: Operand
+    width: int
+
+    def spans(self, k: Builder) -> list[Span]:
+        lanes = k.target.lanes
+        return [Span(self.start + column, min(lanes, self.width - column)) for column in range(0, self.width, lanes)]
+
+
+def tiles(k: Builder, width: int) -> Iterator[Tile]:
+    """Cover a row. A wide one gets a loop in the kernel, so the size of the code does not grow with the width."""
+    full = k.target.lanes * k.target.registers // 2  # the other half of the registers is for working in
+    looped = width - width % full
+    if looped > full:
+        with k.loop(0, looped, full) as start:
+            yield Tile(start, full)
+    elif looped:
+        yield Tile(0, full)
+    if width > looped:
+        yield Tile(looped, width - looped)
+
+
+def spans(k: Builder, width: int) -> Iterator[Span]:
+    """Cover a row, one vector at a time."""
+    for tile in tiles(k, width):
+        yield from tile.spans(k)
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row in memory. Loads and stores convert from and to f32."""
+
+    address: Pointer
+    format: RowFormat = FP32
+
+    def __getitem__(self, span: Span) -> Value:
+        return apply(self.format.decode, (self.address + span.start).load(span.lanes))
+
+    def __setitem__(self, span: Span, value: Value) -> None:
+        (self.address + span.start).store(apply(self.format.encode, value))
+
+    def store_randomly_rounded(self, span: Span, value: Value, key: Value, row: Value) -> None:
+        if self.format.encode_randomly:
+            bits = apply(noise.bits, key, row, span.columns(value.k))
+            (self.address + span.start).store(apply(self.format.encode_randomly, value, bits))
+        else:
+            self[span] = value
+
+    def prefetch(self, tile: Tile, *, write: bool = False, level: int = 1) -> None:
+        first, size = (self.address + tile.start).view(u8), tile.width * self.format.stored.size
+        may_straddle = size % CACHE_LINE and CACHE_LINE % size
+        for byte in [*range(0, size, CACHE_LINE), *([size - 1] if may_straddle else [])]:
+            (first + byte).prefetch(write=write, level=level)
+
+
+class Matrix:
+    """Rows that lie `stride` elements apart."""
+
+    def __init__(self, address: Pointer, stride: Operand, format: RowFormat = FP32) -> None:
+        self._address, self._stride, self._format = address.view(format.stored), stride, format
+
+    def __getitem__(self, row: Value) -> Row:
+        return Row(self._address + row * self._stride, self._format)
+
+
+class Accumulator:
+    """One tile of a row, in registers. It starts at zero."""
+
+    def __init__(self, k: Builder, tile: Tile) -> None:
+        self.vectors = [(span, k.variable(0.0, f32.vector(span.lanes))) for span in tile.spans(k)]
+
+    def add(self, row: Row, factor: Value | None = None) -> None:
+        for span, total in self.vectors:
+            total.set(total + row[span] if factor is None else row[span].multiply_add(factor, total))
+
+    def scale(self, factor: Value) -> None:
+        for _, total in self.vectors:
+            total *= factor
+
+    def store(self, row: Row) -> None:
+        for span, total in self.vectors:
+            row[span] = total
+
+
+class RowSum:
+    """The sum of all the elements of some vectors."""
+
+    def __init__(self, k: Builder, width: int, element: Type = f32) -> None:
+        self._lanes = min(width, k.target.lanes)
+        self._partial = k.variable(0.0, element.vector(self._lanes))
+
+    def add(self, vector: Value) -> None:
+        self._partial += vector.padded(self._lanes)
+
+    def total(self) -> Value:
+        return self._partial.sum()

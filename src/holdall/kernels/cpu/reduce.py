@@ -1,0 +1,36 @@
+"""What else can be done with a gradient's distinct rows: list them, or take their norm."""
+
+from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, f64, generated, i64
+from holdall.kernels.cpu.grouping import DistinctRows, Workspace
+from holdall.kernels.cpu.matrix import Matrix, RowSum, spans
+
+
+class Listing(Record):
+    """Room for every distinct row. They arrive in no fixed order."""
+
+    rows = AddressOf(i64)
+    gradients = AddressOf(f32)
+    count = Number(i64)
+
+
+@generated
+def list_rows(k: Builder, width: int, listing: Listing, workspace: Workspace, count: Value, part: Value) -> None:
+    rows, gradients = DistinctRows(k, workspace, count, width), Matrix(listing.gradients, width)
+    first = listing.address_of("count").fetch_add(count)
+    with k.loop(count) as number:
+        listing.rows[first + number] = rows.sum_gradient(number, into=gradients[first + number])
+
+
+class Squares(Record):
+    sums = AddressOf(f64)  # one for each part; in f64, a sum is finite exactly if all its elements are
+
+
+@generated
+def sum_squares(k: Builder, width: int, squares: Squares, workspace: Workspace, count: Value, part: Value) -> None:
+    rows, total = DistinctRows(k, workspace, count, width), RowSum(k, width, f64)
+    with k.loop(count) as number:
+        rows.sum_gradient(number, into=rows.scratch)
+        for span in spans(k, width):
+            element = rows.scratch[span].to(f64)
+            total.add(element * element)
+    squares.sums[part] = total.total()

@@ -1,0 +1,74 @@
+"""The fused update: sum each distinct row's gradient, apply an optimizer's rule, and write the row once."""
+
+from typing import NamedTuple
+
+from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, generated, u64
+from holdall.kernels.cpu.emit import emit
+from holdall.kernels.cpu.grouping import DistinctRows, Workspace
+from holdall.kernels.cpu.lookup import LINES_AHEAD, lines
+from holdall.kernels.cpu.matrix import Matrix, RowSum, Span, spans
+from holdall.kernels.formula import Expr, Extent
+from holdall.kernels.rows import FP32, RowFormat
+from holdall.kernels.rules import Rule, trace
+
+
+class Update(Record):
+    weights = AddressOf()
+    constants = AddressOf(f32)  # the values of the rule's `constants`
+    key = Number(u64)  # of the noise for stochastic rounding
+    state0 = AddressOf(f32)  # the rule's state variables, in order
+    state1 = AddressOf(f32)
+    state2 = AddressOf(f32)
+
+
+class Spec(NamedTuple):
+    width: int
+    format: RowFormat
+    rule: Rule
+    stochastic_rounding: bool
+
+
+@generated
+def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, count: Value, part: Value) -> None:
+    rule, width, key = trace(spec.rule), spec.width, update.key
+    rows = DistinctRows(k, workspace, count, width)
+    weights = Matrix(update.weights, width, spec.format)
+    constants = {node: update.constants[number] for number, node in enumerate(rule.constants)}
+    state = [(variable, getattr(update, f"state{number}")) for number, variable in enumerate(rule.state)]
+    per_row = [(variable, address) for variable, address in state if variable.old.extent == Extent.ROW]
+    per_element = [(variable, Matrix(at, width)) for variable, at in state if variable.old.extent == Extent.ELEMENT]
+    row_lines = lines(width, spec.format) + len(per_element) * lines(width, FP32) + len(per_row)
+    ahead = max(2, min(32, LINES_AHEAD // row_lines))
+
+    with k.loop(count) as number:
+        later = rows.peek(number + ahead).row
+        for matrix in [weights, *(matrix for _, matrix in per_element)]:
+            matrix[later].prefetch(rows.first_tile, write=True)
+        for _, address in per_row:
+            (address + later).prefetch(write=True)
+
+        row = rows.sum_gradient(number, into=rows.scratch)
+        known = constants | {variable.old: address[row] for variable, address in per_row}
+
+        def known_in(span: Span) -> dict[Expr, Value]:
+            elements = {variable.old: matrix[row][span] for variable, matrix in per_element}
+            return known | elements | {rule.weight: weights[row][span], rule.gradient: rows.scratch[span]}
+
+        # Each reduction is a pass over the row. Where the row fits in registers, LLVM merges what the passes repeat.
+        for reduction in rule.reductions:
+            total = RowSum(k, width)
+            for span in spans(k, width):
+                total.add(emit(reduction.children[0], known_in(span)))
+            known[reduction] = total.total() * (1 / width if reduction.op == "mean" else 1.0)
+
+        for variable, address in per_row:
+            address[row] = emit(variable.new, known)
+        for span in spans(k, width):
+            values = known_in(span)
+            weight = emit(rule.new_weight, values)
+            for variable, matrix in per_element:
+                matrix[row][span] = emit(variable.new, values)
+            if spec.stochastic_rounding:
+                weights[row].store_randomly_rounded(span, weight, key, row)
+            else:
+                weights[row][span] = weight

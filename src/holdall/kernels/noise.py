@@ -1,0 +1,28 @@
+"""Randomness as a function of position, so that neither threads nor shards can change it."""
+
+from hashlib import blake2b
+
+from holdall.codegen import f32, u32, u64
+from holdall.kernels.formula import Expr
+
+
+def stream(seed: int, table: str, step: int) -> int:
+    """The 64-bit key of one table's noise in one step. Step 0 is its first values."""
+    return int.from_bytes(blake2b(f"{seed}:{step}:{table}".encode(), digest_size=8).digest(), "little")
+
+
+def bits(key: Expr, row: Expr, column: Expr) -> Expr:
+    """32 random bits. The row gets a full 64-bit mix, as in SplitMix64; its columns get a cheaper one, in vectors."""
+    wide = key + row.to(u64) * 0x9E3779B97F4A7C15
+    wide = (wide ^ wide >> 30) * 0xBF58476D1CE4E5B9
+    wide = (wide ^ wide >> 27) * 0x94D049BB133111EB
+    wide = wide ^ wide >> 31
+    narrow = wide.to(u32) + column.to(u32) * 0x9E3779B9
+    narrow = (narrow ^ narrow >> 16) * 0x7FEB352D + (wide >> 32).to(u32)
+    narrow = (narrow ^ narrow >> 15) * 0x846CA68B
+    return narrow ^ narrow >> 16
+
+
+def uniform(key: Expr, row: Expr, column: Expr) -> Expr:
+    """An f32 in [0, 1)."""
+    return (bits(key, row, column) >> 8).to(f32) * 2.0**-24
