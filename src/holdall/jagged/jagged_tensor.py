@@ -1,0 +1,170 @@
+"""Rows of uneven length."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from holdall.errors import InputError
+from holdall.jagged.base import Jagged
+from holdall.jagged.offsets import require_indices
+
+
+class JaggedTensor(Jagged):
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. Give `lengths` or `offsets`; `weights` has one per value."""
+
+    def __init__(
+        self,
+        values: Tensor,
+        weights: Tensor | None = None,
+        lengths: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> None:
+        super().__init__(values, weights, lengths, offsets)
+
+    @staticmethod
+    def empty(
+        is_weighted: bool = False,
+        device: Device = None,
+        values_dtype: torch.dtype | None = None,
+        weights_dtype: torch.dtype | None = None,
+        lengths_dtype: torch.dtype = torch.int32,
+    ) -> "JaggedTensor":
+        return JaggedTensor(
+            torch.empty(0, dtype=values_dtype, device=device),
+            torch.empty(0, dtype=weights_dtype, device=device) if is_weighted else None,
+            torch.empty(0, dtype=lengths_dtype, device=device),
+        )
+
+    @staticmethod
+    def from_dense(values: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> "JaggedTensor":
+        """From one tensor a row."""
+        if not values:
+            return JaggedTensor.empty(is_weighted=weights is not None)
+        lengths = [len(row) for row in values]
+        _require_same_lengths(lengths, weights)
+        return JaggedTensor(
+            _cat(values),
+            None if weights is None else _cat(weights),
+            torch.tensor(lengths, dtype=torch.int32, device=values[0].device),
+        )
+
+    @staticmethod
+    def from_dense_lengths(values: Tensor, lengths: Tensor, weights: Tensor | None = None) -> "JaggedTensor":
+        """From padded rows, `[rows, longest, ...]`. The padding gets a gradient of zero."""
+        require_indices("lengths", lengths)
+        if values.dim() < 2 or values.shape[0] != lengths.shape[0]:
+            raise InputError(
+                f"{lengths.shape[0]} lengths need as many padded rows, not the shape {tuple(values.shape)}"
+            )
+        if not torch.compiler.is_compiling() and len(wrong := ((lengths < 0) | (lengths > values.shape[1])).nonzero()):
+            row = int(wrong[0])
+            raise InputError(f"row {row} has the length {int(lengths[row])}, but rows are padded to {values.shape[1]}")
+        kept = torch.arange(values.shape[1], device=values.device) < lengths[:, None]
+        return JaggedTensor(values[kept], None if weights is None else weights[kept], lengths)
+
+    @staticmethod
+    def from_lists(ids: Sequence[Sequence[int]], weights: Sequence[Sequence[float]] | None = None) -> "JaggedTensor":
+        """From one list of ids a row."""
+        try:
+            lengths = [len(row) for row in ids]
+            flat = np.fromiter(map(_as_id, chain.from_iterable(ids)), np.int64, sum(lengths))
+        except (TypeError, OverflowError) as error:
+            raise InputError(f"each row must be a list of integers that fit int64: {error}") from None
+        _require_same_lengths(lengths, weights)
+        return JaggedTensor(
+            torch.from_numpy(flat),
+            None if weights is None else torch.tensor([*chain.from_iterable(weights)], dtype=torch.float32),
+            torch.tensor(lengths, dtype=torch.int32),
+        )
+
+    @staticmethod
+    def from_arrow(ids: Any, weights: Any = None) -> "JaggedTensor":
+        """From an Arrow column of integers, or of lists of them. A null row is an empty one."""
+        values, lengths = _arrow_rows(ids, integers=True)
+        if weights is None:
+            return JaggedTensor(values, None, lengths)
+        flat_weights, weight_lengths = _arrow_rows(weights, integers=False)
+        if not torch.equal(lengths, weight_lengths):
+            raise InputError("each row needs as many weights as it has ids")
+        return JaggedTensor(values, flat_weights, lengths)
+
+    def to_dense(self) -> list[Tensor]:
+        """One tensor a row."""
+        return self._rows_of(self._values)
+
+    def to_dense_weights(self) -> list[Tensor] | None:
+        return None if self._weights is None else self._rows_of(self._weights)
+
+    def to_padded_dense(self, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
+        """`[rows, desired_length, ...]`, by default as long as the longest row. What is cut off gets no gradient."""
+        return self._padded(self._values, desired_length, padding_value)
+
+    def to_padded_dense_weights(self, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor | None:
+        return None if self._weights is None else self._padded(self._weights, desired_length, padding_value)
+
+    def select(self, rows: Tensor | Sequence[int]) -> "JaggedTensor":
+        """The given rows, in that order. Rows may repeat."""
+        return JaggedTensor(*self._take(self._row_numbers(rows, self._row_count())))
+
+    def __repr__(self) -> str:
+        weighted = "" if self._weights is None else f", weights={self._weights}"
+        return f"JaggedTensor(values={self._values}{weighted}, lengths={self.lengths()})"
+
+    def _rows_of(self, flat: Tensor) -> list[Tensor]:
+        return list(flat.split_with_sizes(self._sound_offsets().diff().tolist()))
+
+    def _padded(self, flat: Tensor, length: int | None, padding_value: float) -> Tensor:
+        offsets = self._sound_offsets()
+        if length is None:
+            length = torch.constant_pad_nd(offsets.diff(), (1, 0)).max().item()  # type: ignore[assignment]
+        elif length < 0:
+            raise InputError(f"cannot pad rows to a length of {length}")
+        positions = offsets[:-1, None] + torch.arange(length, device=offsets.device)  # type: ignore[arg-type]
+        with_padding = torch.cat([flat, flat.new_full((1, *flat.shape[1:]), padding_value)])
+        return with_padding[positions.where(positions < offsets[1:, None], flat.shape[0])]
+
+
+def _as_id(item: Any) -> int:
+    if not hasattr(item, "__index__"):
+        raise TypeError(f"found {item!r}")
+    return int(item.__index__())
+
+
+def _cat(rows: Sequence[Tensor]) -> Tensor:
+    return torch.cat([row for row in rows if len(row)] or [rows[0]])  # `torch.tensor([])` would turn ids into floats
+
+
+def _require_same_lengths(lengths: list[int], weights: Sequence[Any] | None) -> None:
+    if weights is not None and [len(row) for row in weights] != lengths:
+        raise InputError("each row needs as many weights as it has values")
+
+
+def _arrow_rows(column: Any, *, integers: bool) -> tuple[Tensor, Tensor]:
+    """A column's numbers, copied out flat, and the count in each row."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_nested(column.type) and hasattr(column.type, "value_type"):
+        flat, lengths = pc.list_flatten(column), pc.list_value_length(column).fill_null(0)
+    else:
+        flat, lengths = column.drop_null(), column.is_valid()
+    if not (
+        pa.types.is_integer(flat.type)
+        or pa.types.is_null(flat.type)
+        or (not integers and pa.types.is_floating(flat.type))
+    ):
+        raise InputError(
+            f"expected a column of {'integers' if integers else 'numbers'}, or lists of them, not {column.type}"
+        )
+    if flat.null_count:
+        raise InputError("a list holds a null: leave it out of the list")
+    try:
+        flat = flat.cast(pa.int64()) if integers else flat.cast(pa.float32(), safe=False)
+    except pa.ArrowInvalid as error:
+        raise InputError(f"ids must fit int64: {error}") from None
+    return torch.from_numpy(np.array(flat)), torch.from_numpy(np.array(lengths.cast(pa.int32())))

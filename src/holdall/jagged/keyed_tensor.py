@@ -1,0 +1,94 @@
+"""Dense features side by side in one tensor."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from holdall.errors import InputError, MissingKeyError
+from holdall.jagged.keyed_jagged_tensor import require_distinct
+
+
+class KeyedTensor:
+    """`values`, cut along `key_dim` into a named slice of `length_per_key[k]` for each key."""
+
+    TENSORS = ("_values",)
+
+    def __init__(self, keys: Sequence[str], length_per_key: Sequence[int], values: Tensor, key_dim: int = 1) -> None:
+        if len(keys) != len(length_per_key):
+            raise InputError(f"there are {len(keys)} keys but {len(length_per_key)} lengths")
+        if not -values.dim() <= key_dim < values.dim() or values.shape[key_dim] != sum(length_per_key):
+            raise InputError(
+                f"the keys take {sum(length_per_key)} places along dimension {key_dim}, "
+                f"but the values have the shape {tuple(values.shape)}"
+            )
+        self._keys, self._length_per_key, self._values, self._key_dim = (
+            list(keys),
+            list(length_per_key),
+            values,
+            key_dim,
+        )
+
+    @staticmethod
+    def from_tensor_list(keys: Sequence[str], tensors: Sequence[Tensor], key_dim: int = 1) -> "KeyedTensor":
+        return KeyedTensor(keys, [tensor.shape[key_dim] for tensor in tensors], torch.cat([*tensors], key_dim), key_dim)
+
+    @staticmethod
+    def regroup(keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]]) -> list[Tensor]:
+        """One tensor for each group of keys, whichever of the keyed tensors they are in."""
+        require_distinct([key for keyed in keyed_tensors for key in keyed._keys])
+        slices = {key: part for keyed in keyed_tensors for key, part in keyed.to_dict().items()}
+        if missing := [key for group in groups for key in group if key not in slices]:
+            raise MissingKeyError(f"there is no key {missing[0]!r} among {list(slices)}")
+        if len({keyed._key_dim for keyed in keyed_tensors}) > 1:
+            raise InputError("cannot regroup tensors whose keys lie along different dimensions")
+        return [torch.cat([slices[key] for key in group], keyed_tensors[0]._key_dim) for group in groups]
+
+    @staticmethod
+    def regroup_as_dict(
+        keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]], keys: Sequence[str]
+    ) -> dict[str, Tensor]:
+        if len(groups) != len(keys):
+            raise InputError(f"there are {len(groups)} groups but {len(keys)} names for them")
+        return dict(zip(keys, KeyedTensor.regroup(keyed_tensors, groups), strict=True))
+
+    def keys(self) -> list[str]:
+        return self._keys
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def key_dim(self) -> int:
+        return self._key_dim
+
+    def length_per_key(self) -> list[int]:
+        return self._length_per_key
+
+    def offset_per_key(self) -> list[int]:
+        return [0, *accumulate(self._length_per_key)]
+
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self._keys:
+            raise MissingKeyError(f"there is no key {key!r} among {self._keys}")
+        require_distinct(self._keys)
+        index = self._keys.index(key)
+        return self._values.narrow(self._key_dim, sum(self._length_per_key[:index]), self._length_per_key[index])
+
+    def to_dict(self) -> dict[str, Tensor]:
+        require_distinct(self._keys)
+        return dict(zip(self._keys, self._values.split_with_sizes(self._length_per_key, self._key_dim), strict=True))
+
+    def to(self, device: Device, non_blocking: bool = False) -> "KeyedTensor":
+        values = self._values.to(device, non_blocking=non_blocking)
+        return KeyedTensor(self._keys, self._length_per_key, values, self._key_dim)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        self._values.record_stream(stream)
+
+    def __repr__(self) -> str:
+        return f"KeyedTensor(keys={self._keys}, length_per_key={self._length_per_key}, values={self._values})"
