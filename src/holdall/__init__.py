@@ -9,20 +9,38 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from holdall import models, optim
     from holdall.errors import HoldallError
-    from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-    from holdall.nn import DataType, EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
+    from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, collate
+    from holdall.nn import (
+        BatchedEmbeddingBags,
+        DataType,
+        Embedding,
+        EmbeddingBag,
+        EmbeddingBagCollection,
+        EmbeddingBagConfig,
+        EmbeddingCollection,
+        EmbeddingConfig,
+        PoolingType,
+        convert,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchedEmbeddingBags",
     "DataType",
+    "Embedding",
+    "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
+    "EmbeddingCollection",
+    "EmbeddingConfig",
     "HoldallError",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedTensor",
     "PoolingType",
+    "collate",
+    "convert",
     "models",
     "optim",
 ]

@@ -1,0 +1,6 @@
+"""Ready-made click models over an `EmbeddingBagCollection`."""
+
+from holdall.models.deepfm import DeepFM
+from holdall.models.dlrm import DLRM, DLRM_DCN
+
+__all__ = ["DLRM", "DLRM_DCN", "DeepFM"]

@@ -1,0 +1,112 @@
+"""DLRM (Naumov et al., 2019), and its form with the cross layers of DCN V2 (Wang et al., 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from holdall.errors import InputError
+from holdall.jagged import KeyedJaggedTensor
+from holdall.models.layers import DenseArch, OverArch, SparseArch, stack_fields
+from holdall.nn import EmbeddingBagCollection
+
+
+class DotInteraction(nn.Module):
+    """The dense vector, then the dot product of each pair of fields i < j, row by row."""
+
+    def __init__(self, fields: int, width: int) -> None:
+        super().__init__()
+        self.outputs = width + fields * (fields - 1) // 2
+        rows, columns = torch.triu_indices(fields, fields, offset=1, device="cpu")
+        self._pairs = rows * fields + columns  # no buffer, which `to_empty` would leave as garbage
+
+    def forward(self, fields: Tensor) -> Tensor:
+        products = torch.bmm(fields, fields.transpose(1, 2)).flatten(1)
+        return torch.cat([fields[:, 0], products.index_select(1, self._pairs.to(fields.device))], dim=1)
+
+
+class LowRankCrossNet(nn.Module):
+    """x ← x₀ ⊙ (W·V·x + b) + x, layer after layer."""
+
+    def __init__(self, size: int, layers: int, rank: int, device: Device) -> None:
+        super().__init__()
+        if layers < 0 or rank < 1:
+            raise InputError(f"cannot make {layers} cross layers of rank {rank}")
+        self.W_kernels, self.V_kernels, self.bias = (
+            nn.ParameterList(torch.empty(shape, device=device) for _ in range(layers))
+            for shape in ((size, rank), (rank, size), (size,))
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for kernel in (*self.W_kernels, *self.V_kernels):
+            nn.init.xavier_normal_(kernel)
+        for bias in self.bias:
+            nn.init.zeros_(bias)
+
+    def forward(self, first: Tensor) -> Tensor:
+        x = first
+        for w, v, bias in zip(self.W_kernels, self.V_kernels, self.bias, strict=True):
+            x = first * nn.functional.linear(nn.functional.linear(x, v), w, bias) + x
+        return x
+
+
+class CrossInteraction(nn.Module):
+    def __init__(self, fields: int, width: int, layers: int, rank: int, device: Device) -> None:
+        super().__init__()
+        self.outputs = fields * width
+        self.crossnet = LowRankCrossNet(self.outputs, layers, rank, device)
+
+    def forward(self, fields: Tensor) -> Tensor:
+        return self.crossnet(fields.flatten(1))  # type: ignore[no-any-return]
+
+
+class DLRM(nn.Module):
+    """Dense features pass an MLP, all fields meet in dot products, and a second MLP gives the logits.
+
+    Every table, and the last of `dense_arch_layer_sizes`, must have the same width.
+    """
+
+    def __init__(
+        self,
+        embedding_bag_collection: EmbeddingBagCollection,
+        dense_in_features: int,
+        dense_arch_layer_sizes: Sequence[int],
+        over_arch_layer_sizes: Sequence[int],
+        dense_device: Device = None,
+    ) -> None:
+        super().__init__()
+        self.sparse_arch = sparse = SparseArch(embedding_bag_collection)
+        self.dense_arch = DenseArch(dense_in_features, dense_arch_layer_sizes, sparse.width, dense_device)
+        self.inter_arch = self._interaction(sparse.feature_count + 1, sparse.width, dense_device)
+        self.over_arch = OverArch(self.inter_arch.outputs, over_arch_layer_sizes, dense_device)
+
+    def _interaction(self, fields: int, width: int, device: Device) -> DotInteraction | CrossInteraction:
+        return DotInteraction(fields, width)
+
+    def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
+        fields = stack_fields(self.dense_arch(dense_features), self.sparse_arch(sparse_features))
+        return self.over_arch(self.inter_arch(fields))  # type: ignore[no-any-return]
+
+
+class DLRM_DCN(DLRM):
+    """DLRM with low-rank cross layers in the place of the dot products."""
+
+    def __init__(
+        self,
+        embedding_bag_collection: EmbeddingBagCollection,
+        dense_in_features: int,
+        dense_arch_layer_sizes: Sequence[int],
+        over_arch_layer_sizes: Sequence[int],
+        dcn_num_layers: int,
+        dcn_low_rank_dim: int,
+        dense_device: Device = None,
+    ) -> None:
+        self._cross_shape = dcn_num_layers, dcn_low_rank_dim
+        super().__init__(
+            embedding_bag_collection, dense_in_features, dense_arch_layer_sizes, over_arch_layer_sizes, dense_device
+        )
+
+    def _interaction(self, fields: int, width: int, device: Device) -> CrossInteraction:
+        return CrossInteraction(fields, width, *self._cross_shape, device)

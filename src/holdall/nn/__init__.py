@@ -1,0 +1,20 @@
+"""Embedding tables as torch modules."""
+
+from holdall.nn.batched import BatchedEmbeddingBags
+from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
+from holdall.nn.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from holdall.nn.conversion import convert
+from holdall.nn.embeddings import Embedding, EmbeddingBag
+
+__all__ = [
+    "BatchedEmbeddingBags",
+    "DataType",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
+    "EmbeddingCollection",
+    "EmbeddingConfig",
+    "PoolingType",
+    "convert",
+]

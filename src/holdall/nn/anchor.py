@@ -1,0 +1,71 @@
+"""How a lazy gradient gets out of a compiled backward pass, which can return only plain tensors.
+
+A table's anchor is a scalar that autograd takes for a function of the table. A compiled graph is differentiated
+with respect to the anchor instead of the table:
+
+    compiled backward ── scalar ──> the anchor's node ── lazy gradient ──> the table
+            └────────── `stash` ──────────┘
+
+The anchor's node runs eagerly, so hooks, `autograd.grad` and DistributedDataParallel see a gradient as ever.
+"""
+
+from functools import reduce
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from holdall.nn.lazy_gradient import as_tensor
+from holdall.nn.row_gradient import RowGradient
+
+_serials = count(1)  # an anchor's value; 0 stands for no anchor
+
+
+class Anchor:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self._made_for = weight, (weight.shape, weight.dtype, weight.device)
+        with torch.inference_mode(False), torch.enable_grad():
+            trains = weight.requires_grad
+            weight.requires_grad_(True)  # it may thaw later; autograd leaves it alone while it is frozen
+            self.scalar: Tensor = _Collect.apply(weight)  # type: ignore[no-untyped-call]
+            weight.requires_grad_(trains)
+
+    def fits(self, weight: Tensor) -> bool:
+        return weight is self.weight and (weight.shape, weight.dtype, weight.device) == self._made_for
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.serial, ctx.dtype = next(_serials), weight.dtype
+        return torch.tensor(ctx.serial, dtype=torch.float64, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Tensor | None:
+        if not (stashed := _current_stash().pop(ctx.serial, None)):
+            return None
+        gradients, sparse = zip(*stashed, strict=True)
+        return as_tensor(reduce(RowGradient.plus, gradients), ctx.dtype, sparse=all(sparse))
+
+
+class _Stash(dict[int, list[tuple[RowGradient, bool]]]):
+    """Gradients by anchor, for one backward pass."""
+
+
+_stashes = WeakValueDictionary[int, _Stash]()
+
+
+def stash(anchor: Tensor, gradient: RowGradient, *, sparse: bool) -> None:
+    _current_stash().setdefault(int(anchor), []).append((gradient, sparse))
+
+
+def _current_stash() -> _Stash:
+    task = torch._C._current_graph_task_id()
+    if (current := _stashes.get(task)) is None:
+        current = _stashes[task] = _Stash()
+        # The pass owns its stash. What no anchor collects, because the pass failed or was not after that table,
+        # goes with the pass and cannot reach a later one.
+        torch.autograd.Variable._execution_engine.queue_callback(current.clear)
+    return current

@@ -1,0 +1,114 @@
+"""Descriptions of tables, with TorchRec's names and defaults."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from numbers import Integral
+from typing import Any, Self, TypeVar
+
+import torch
+
+from holdall.errors import InputError
+
+
+class PoolingType(Enum):
+    SUM = "SUM"
+    MEAN = "MEAN"
+    NONE = "NONE"
+
+
+class DataType(Enum):
+    """How a table is stored. Tables that train are FP32, FP16 or BF16."""
+
+    FP32 = "FP32"
+    FP16 = "FP16"
+    BF16 = "BF16"
+    INT64 = "INT64"
+    INT32 = "INT32"
+    INT8 = "INT8"
+    UINT8 = "UINT8"
+    INT4 = "INT4"
+    INT2 = "INT2"
+    NFP8 = "NFP8"
+
+
+TRAINABLE = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
+
+Choice = TypeVar("Choice", bound=Enum)
+
+
+def member(choices: type[Choice], given: Any) -> Choice:
+    """Our enum's member, from itself, its name in any case, or TorchRec's or FBGEMM's member of that name."""
+    name = str(getattr(given, "name", given)).upper()
+    if name not in choices.__members__:
+        raise InputError(f"{given!r} is no {choices.__name__}: choose from {', '.join(choices.__members__)}")
+    return choices[name]
+
+
+@dataclass
+class EmbeddingConfig:
+    """A table of `num_embeddings` rows, read by the features in `feature_names` (by default, its own name).
+
+    First values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / num_embeddings),
+    unless `init_fn` is given to fill the table in place.
+    """
+
+    num_embeddings: int
+    embedding_dim: int
+    name: str = ""
+    data_type: DataType = DataType.FP32
+    feature_names: list[str] = field(default_factory=list)
+    weight_init_max: float | None = None
+    weight_init_min: float | None = None
+    num_embeddings_post_pruning: int | None = None
+    init_fn: Callable[[torch.Tensor], object] | None = None
+    need_pos: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("num_embeddings", "embedding_dim"):
+            size = getattr(self, name)
+            if not isinstance(size, Integral) or int(size) < 1:
+                raise InputError(f"table {self.name!r}: {name} must be a whole number from 1 up, not {size!r}")
+            setattr(self, name, int(size))
+        if isinstance(self.feature_names, str):
+            raise InputError(f"table {self.name!r}: feature_names must be a list, such as [{self.feature_names!r}]")
+        if self.num_embeddings_post_pruning is not None:
+            raise InputError(f"table {self.name!r}: holdall does not prune tables; drop num_embeddings_post_pruning")
+        if not self.get_weight_init_min() <= self.get_weight_init_max():
+            low, high = self.get_weight_init_min(), self.get_weight_init_max()
+            raise InputError(f"table {self.name!r}: weight_init_min, {low}, is above weight_init_max, {high}")
+        self.data_type = member(DataType, self.data_type)
+
+    def get_weight_init_max(self) -> float:
+        return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max
+
+    def get_weight_init_min(self) -> float:
+        return -math.sqrt(1 / self.num_embeddings) if self.weight_init_min is None else self.weight_init_min
+
+    def num_features(self) -> int:
+        return len(self.feature_names)
+
+    @classmethod
+    def _adopt(cls, config: Any) -> Self:
+        """A collection's own copy of one of our configs, or of TorchRec's."""
+        names = [each.name for each in dataclasses.fields(cls)]
+        if not all(hasattr(config, name) for name in names):
+            raise InputError(f"expected an {cls.__name__}, not {type(config).__name__}")
+        if getattr(config, "use_virtual_table", False):
+            raise InputError(f"table {config.name!r}: holdall has no virtual tables; drop use_virtual_table")
+        own = cls(**{name: getattr(config, name) for name in names})
+        own.feature_names = list(own.feature_names or [own.name])
+        return own
+
+
+@dataclass
+class EmbeddingBagConfig(EmbeddingConfig):
+    """A table whose rows are pooled, bag by bag."""
+
+    pooling: PoolingType = PoolingType.SUM
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.pooling = member(PoolingType, self.pooling)

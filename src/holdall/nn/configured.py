@@ -1,0 +1,126 @@
+"""What the modules that hold several configured tables have in common."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from holdall.errors import InputError
+from holdall.nn.config import TRAINABLE, DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType, member
+from holdall.nn.embeddings import Embedding, EmbeddingBag
+from holdall.nn.lookup import lookup
+from holdall.nn.plan import FLOAT_DTYPES, Batch, Feature, Recipe
+from holdall.nn.storage import allocate, fill_uniformly
+from holdall.nn.table import Table
+
+OutOfRange = Literal["raise", "skip"]
+
+
+class _Configured(Table):
+    """A table whose first values follow its config."""
+
+    config: EmbeddingConfig
+
+    def reset_parameters(self) -> None:
+        config = self.config
+        if config.init_fn is None:
+            fill_uniformly(self.weight, config.name, config.get_weight_init_min(), config.get_weight_init_max())
+        elif not self.weight.is_meta:
+            with torch.no_grad():
+                config.init_fn(self.weight)
+
+
+class ConfiguredEmbedding(_Configured, Embedding):
+    pass
+
+
+class ConfiguredEmbeddingBag(_Configured, EmbeddingBag):
+    pass
+
+
+def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.ModuleDict:
+    """A module for each table, by name. Each can be called on its own, like its `torch.nn` namesake."""
+    if not configs:
+        raise InputError("at least one table is needed")
+    tables = nn.ModuleDict()
+    for config in configs:
+        if not config.name or "." in config.name:
+            raise InputError(f"a table needs a name with no dot in it, not {config.name!r}")
+        if config.name in tables:
+            raise InputError(f"two tables are named {config.name!r}")
+        if config.data_type not in TRAINABLE:
+            raise InputError(f"table {config.name!r} is {config.data_type.name}; choose FP32, FP16 or BF16")
+        if len(set(config.feature_names)) < len(config.feature_names):
+            raise InputError(f"table {config.name!r} lists a feature twice: {config.feature_names}")
+        # Not `tables[name] = ...`, which refuses names such as "items", "keys" and "type" for being its methods.
+        tables._modules[config.name] = _build_table(config, device)
+    return tables
+
+
+def _build_table(config: EmbeddingConfig, device: Device) -> Table:
+    shape = config.num_embeddings, config.embedding_dim
+    weight = allocate(shape, TRAINABLE[config.data_type], device)
+    table: _Configured
+    if isinstance(config, EmbeddingBagConfig) and config.pooling != PoolingType.NONE:
+        table = ConfiguredEmbeddingBag(
+            *shape, mode=config.pooling.name.lower(), include_last_offset=True, _weight=weight
+        )
+    else:
+        table = ConfiguredEmbedding(*shape, _weight=weight)
+    table.config = config
+    table.rename(config.name)
+    table.reset_parameters()
+    return table
+
+
+def output_names(configs: Sequence[EmbeddingConfig]) -> list[str]:
+    """Each feature's name, or `feature@table` for one that several tables read."""
+    readers = Counter(feature for config in configs for feature in config.feature_names)
+    return [f"{name}@{each.name}" if readers[name] > 1 else name for each in configs for name in each.feature_names]
+
+
+class TableSet(nn.Module):
+    """Several tables behind one lookup."""
+
+    _TABLES: str  # the name of the child that holds them
+
+    def __init__(
+        self, tables: nn.ModuleDict, features: Sequence[Feature], names: list[str], output_dtype: Any, out_of_range: str
+    ) -> None:
+        super().__init__()
+        if out_of_range not in ("raise", "skip"):
+            raise InputError(f"out_of_range must be 'raise' or 'skip', not {out_of_range!r}")
+        if not isinstance(output_dtype, torch.dtype):
+            output_dtype = TRAINABLE.get(member(DataType, output_dtype), output_dtype)
+        if output_dtype not in FLOAT_DTYPES:
+            raise InputError(f"output_dtype must be float32, float16 or bfloat16, not {output_dtype}")
+        self.add_module(self._TABLES, tables)
+        self._names, self._skips = names, out_of_range == "skip"
+        self._recipe = Recipe(list(tables), features, str(output_dtype).removeprefix("torch."), self._skips).text()
+        with torch.inference_mode(False):
+            self._skipped = torch.zeros(len(names), dtype=torch.int64, device="cpu")  # no buffer: it stays on the CPU
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def reset_parameters(self) -> None:
+        """Give every table fresh first values, as its config says."""
+        for table in self._tables():
+            table.reset_parameters()
+
+    def skipped_ids(self) -> dict[str, int]:
+        """Under `out_of_range="skip"`, how many ids of each feature have been left out so far."""
+        return dict(zip(self._names, self._skipped.tolist(), strict=True))
+
+    def _tables(self) -> Any:
+        return self._modules[self._TABLES]._modules.values()  # type: ignore[union-attr]
+
+    def _look_up(self, keys: Sequence[str], batch: Batch, recipe: str | None = None) -> Tensor:
+        vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
+        if self._skips and skipped is not None and not skipped.is_meta and not torch.compiler.is_exporting():
+            self._skipped += skipped.view(-1, len(self._names)).sum(0)
+        return vectors

@@ -1,0 +1,156 @@
+"""`torch.nn.Embedding` and `torch.nn.EmbeddingBag`, on holdall's kernels."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from holdall.errors import IdError, InputError
+from holdall.jagged.offsets import checked, require_indices
+from holdall.nn.lookup import lookup
+from holdall.nn.plan import Batch, Feature, Recipe
+from holdall.nn.storage import allocate
+from holdall.nn.table import Table
+from holdall.nn.tracing import at_trace_time
+
+_KEYS = ("input",)
+
+
+class Embedding(Table, nn.Embedding):
+    """`torch.nn.Embedding`, with a lazy gradient unless it is `sparse`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        weight = _first_weight(_weight, (num_embeddings, embedding_dim), dtype, device)
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        nn.Embedding.__init__(self, num_embeddings, embedding_dim, *options, weight, _freeze)
+        if _weight is None:
+            self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        _require_tensor(input)
+        if input.is_nested:
+            vectors = self.forward(_jagged(input).values())
+            return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
+        ids = input.reshape(-1)
+        offsets = torch.arange(ids.shape[0] + 1, device=ids.device)
+        vectors = _look_up(self, "none", Batch(ids, offsets))
+        return vectors.view(*input.shape, vectors.shape[1])
+
+
+class EmbeddingBag(Table, nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, with a lazy gradient unless it is `sparse`. A mean can have sample weights too."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise InputError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        weight = _first_weight(_weight, (num_embeddings, embedding_dim), dtype, device)
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        nn.EmbeddingBag.__init__(
+            self, num_embeddings, embedding_dim, *options, weight, include_last_offset, padding_idx
+        )
+        if _weight is None:
+            self.reset_parameters()
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        _require_tensor(input)
+        if per_sample_weights is not None:
+            if self.mode == "max":
+                raise InputError("max pooling takes no per_sample_weights")
+            if per_sample_weights.shape != input.shape:
+                shapes = f"{tuple(per_sample_weights.shape)}, but input has {tuple(input.shape)}"
+                raise InputError(f"per_sample_weights has the shape {shapes}")
+            per_sample_weights = _flat(per_sample_weights)
+        return _look_up(self, self.mode, Batch(_flat(input), self._closed_offsets(input, offsets), per_sample_weights))
+
+    def _closed_offsets(self, input: Tensor, offsets: Tensor | None) -> Tensor:
+        if input.dim() == 1 and offsets is not None:
+            require_indices("offsets", offsets)
+            if self.include_last_offset:
+                return offsets
+            return torch.cat([offsets, offsets.new_full((1,), input.shape[0], dtype=torch.int64)])
+        if input.dim() != 2 or offsets is not None:
+            raise InputError(
+                "input must have one dimension and offsets, or two dimensions and none; "
+                f"it has {input.dim()} and {'no ' if offsets is None else ''}offsets"
+            )
+        if input.is_nested:
+            return _jagged(input).offsets()  # type: ignore[attr-defined, no-any-return]
+        return torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
+
+
+def _first_weight(given: Tensor | None, shape: tuple[int, int], dtype: torch.dtype | None, device: Device) -> Tensor:
+    return allocate(shape, dtype or torch.get_default_dtype(), device) if given is None else given.contiguous()
+
+
+def _require_tensor(input: object) -> None:
+    if not isinstance(input, Tensor):
+        raise InputError(f"input must be a tensor of ids, not {type(input).__name__}")
+
+
+def _jagged(nested: Tensor) -> Tensor:
+    if nested.layout != torch.jagged or not nested.is_contiguous():
+        raise InputError("a nested input must be contiguous, with layout=torch.jagged")
+    return nested
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return _jagged(tensor).values() if tensor.is_nested else tensor.reshape(-1)
+
+
+def _look_up(module: Embedding | EmbeddingBag, pooling: str, batch: Batch) -> Tensor:
+    if module.max_norm is not None:
+        require_indices("ids", batch.ids)
+        offsets = checked(batch.offsets, batch.ids.shape[0])
+        _renormalize(module.weight.detach(), batch.ids, module.max_norm, module.norm_type, module.table_name)
+        batch = batch._replace(offsets=offsets)
+    recipe = _recipe(module.table_name, pooling, module.padding_idx, module.sparse, module.scale_grad_by_freq)
+    return lookup(recipe, _KEYS, [module], batch)[0]
+
+
+@torch.library.custom_op("holdall::renormalize_", mutates_args=("table",))
+def _renormalize(table: Tensor, ids: Tensor, max_norm: float, norm_type: float, name: str) -> None:
+    """`max_norm`: shrink the rows that are about to be read, but none unless every id is good."""
+    if len(outside := ids[(ids < 0) | (ids >= len(table))]):
+        raise IdError(f"id {int(outside[0])} of feature 'input' is out of range: table {name!r} has {len(table)} rows")
+    torch.embedding_renorm_(table, ids, max_norm, norm_type)
+
+
+@at_trace_time
+def _recipe(*settings: Any) -> str:
+    """Made from the module's attributes on each call, since torch's users may set them at any time."""
+    return _recipe_text(*settings)
+
+
+@lru_cache(maxsize=1024)
+def _recipe_text(name: str, pooling: Any, padding: int | None, sparse: bool, by_frequency: bool) -> str:
+    feature = Feature(_KEYS[0], 0, pooling, -1 if padding is None else padding)
+    return Recipe([name], [feature], None, sparse_gradient=sparse, scale_gradient_by_frequency=by_frequency).text()

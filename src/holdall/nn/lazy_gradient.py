@@ -1,0 +1,274 @@
+"""The tensor in a table's `.grad`: a `RowGradient` that passes for the dense tensor it stands for.
+
+It adds, scales, zeroes and gives its norm as it is, which is all that accumulation, clipping and `GradScaler` ask.
+Any other operator sees the dense tensor. If that operator may write to it or keep a view, it stays dense.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from holdall.nn.row_gradient import RowGradient
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Contents:
+    """Shared by a gradient and its aliases, as memory is by a dense tensor and its views."""
+
+    rows: RowGradient
+    dense: Tensor | None = None  # once set, this is the value, and `rows` just says which rows were looked up
+
+
+class LazyGradient(Tensor):
+    _contents: _Contents
+
+    @staticmethod
+    def __new__(cls: type[Self], rows: RowGradient, dtype: torch.dtype) -> Self:
+        gradient: Self = Tensor._make_wrapper_subclass(cls, rows[:2], dtype=dtype, device=_CPU)
+        gradient._contents = _Contents(rows)
+        return gradient
+
+    @property
+    def is_lazy(self) -> bool:
+        return self._contents.dense is None
+
+    def row_gradient(self) -> RowGradient:
+        rows, dense = self._contents.rows, self._contents.dense
+        return rows if dense is None else RowGradient.of_tensor(dense, touched=rows.distinct_rows()[0])
+
+    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The value as an ordinary tensor."""
+        rows, dense = self._contents.rows, self._contents.dense
+        return (rows.to_dense(self.dtype) if dense is None else dense).to_dense(*args, **kwargs)
+
+    def _turn_dense(self) -> Tensor:
+        with torch.inference_mode(False):
+            self._contents.dense = self.to_dense()
+        return self._contents.dense
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if op in _LAZY_FORMS and (result := _LAZY_FORMS[op](*args, **kwargs)) is not NotImplemented:
+            return result
+        # Operators outside aten, such as the collectives, may write to an argument without saying so.
+        keeps = op.namespace != "aten" or any(argument.alias_info for argument in op._schema.arguments)
+        dense_args, dense_kwargs = tree_map_only(cls, cls._turn_dense if keeps else cls.to_dense, (args, kwargs))
+        return op(*dense_args, **dense_kwargs)
+
+    # What follows reaches a tensor's memory without going through an operator.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        shell = value if isinstance(value, LazyGradient) else LazyGradient(self._contents.rows, value.dtype)
+        if shell is not value:
+            if value.shape != self.shape:
+                raise RuntimeError(f"a gradient of the shape {tuple(self.shape)} cannot become {tuple(value.shape)}")
+            shell._contents.dense = value.detach()
+        Tensor.data.__set__(self, shell)  # type: ignore[attr-defined]
+        self._contents = shell._contents
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._turn_dense().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.to_dense().tolist()
+
+    def data_ptr(self) -> int:
+        return self._turn_dense().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._turn_dense().untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._turn_dense().__dlpack__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.to_dense().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        if not self.is_lazy:
+            return repr(self._contents.dense)
+        return (
+            f"LazyGradient(size={tuple(self.shape)}, ids={sum(share.id_count for share in self._contents.rows.shares)})"
+        )
+
+
+def as_tensor(rows: RowGradient, dtype: torch.dtype, *, sparse: bool) -> Tensor:
+    """What a backward pass hands autograd for a table."""
+    return rows.to_sparse(dtype) if sparse else LazyGradient(rows, dtype)
+
+
+_CPU = torch.device("cpu")
+_LAZY_FORMS: dict[Any, Callable[..., Any]] = {}  # each may decline, with NotImplemented
+
+
+def _form_of(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(form: Callable[..., Any]) -> Callable[..., Any]:
+        _LAZY_FORMS.update(dict.fromkeys(ops, form))
+        return form
+
+    return register
+
+
+def _lazy(*tensors: object) -> bool:
+    return all(isinstance(tensor, LazyGradient) and tensor.is_lazy for tensor in tensors)
+
+
+def _number(factor: object) -> float | None:
+    """The factor as a plain number, if it is one, and leaves the rows that were not looked up at zero."""
+    if isinstance(factor, Tensor) and factor.numel() == 1 and factor.dim() <= 2 and not factor.is_complex():
+        factor = factor.item()
+    return float(factor) if isinstance(factor, int | float) and math.isfinite(factor) else None
+
+
+@_form_of(aten.detach.default, aten.alias.default)
+def _alias(self: LazyGradient) -> Tensor:
+    alias = LazyGradient(self._contents.rows, self.dtype)
+    alias._contents = self._contents
+    return alias
+
+
+@_form_of(aten.clone.default, aten._to_copy.default)
+def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = _CPU, **_: Any) -> Any:
+    dtype = dtype or self.dtype
+    if not (self.is_lazy and dtype.is_floating_point and device in (None, _CPU)):
+        return NotImplemented
+    return LazyGradient(self._contents.rows, dtype)
+
+
+@_form_of(aten.new_empty_strided.default)
+def _new_like(
+    self: LazyGradient, size: list[int], stride: list[int], dtype: Any = None, device: Any = None, **_: Any
+) -> Any:
+    """With `copy_`, this is how autograd clones a gradient that a hook has seen."""
+    if (tuple(size), tuple(stride), dtype or self.dtype, device or _CPU) != (
+        self.shape,
+        self.stride(),
+        self.dtype,
+        _CPU,
+    ):
+        return NotImplemented
+    return LazyGradient(self._contents.rows._replace(shares=()), self.dtype)
+
+
+@_form_of(aten.copy_.default)
+def _copy_(self: Any, source: Any, non_blocking: bool = False) -> Any:
+    if not _lazy(self, source) or self.shape != source.shape:
+        return NotImplemented
+    self._contents.rows = source._contents.rows
+    return self
+
+
+@_form_of(aten.zero_.default)
+def _zero_(self: LazyGradient) -> Tensor:
+    self._contents.rows = self._contents.rows._replace(shares=())
+    if self._contents.dense is not None:
+        self._contents.dense.zero_()
+    return self
+
+
+@_form_of(aten.add_.Tensor)
+def _add_(self: Any, other: Any, alpha: float = 1) -> Any:
+    if not _lazy(other) or self.shape != other.shape or _number(alpha) is None or not self.is_floating_point():
+        return NotImplemented
+    addend, dense = other._contents.rows.times(alpha), self
+    if isinstance(self, LazyGradient):
+        self._contents.rows, dense = self._contents.rows.plus(addend), self._contents.dense
+    if dense is not None:
+        if type(dense) not in (Tensor, torch.nn.Parameter) or dense.is_sparse or not dense.is_cpu:
+            return NotImplemented
+        rows, gradients = addend.distinct_rows()
+        dense.index_copy_(0, rows, (dense[rows] + gradients).to(dense.dtype))
+    return self
+
+
+@_form_of(aten.add.Tensor)
+def _add(self: Any, other: Any, alpha: float = 1) -> Any:
+    return _add_(_clone(self), other, alpha) if _lazy(self, other) and self.dtype == other.dtype else NotImplemented
+
+
+@_form_of(aten.mul_.Tensor, aten.mul_.Scalar)
+def _mul_(self: Any, factor: object) -> Any:
+    if not _lazy(self) or (number := _number(factor)) is None:
+        return NotImplemented
+    self._contents.rows = self._contents.rows.times(number)
+    return self
+
+
+@_form_of(aten.div_.Tensor, aten.div_.Scalar)
+def _div_(self: Any, divisor: object) -> Any:
+    return _mul_(self, 1 / number) if (number := _number(divisor)) else NotImplemented
+
+
+@_form_of(aten.mul.Tensor, aten.mul.Scalar)
+def _mul(a: Any, b: Any) -> Any:
+    gradient, factor = (a, b) if _lazy(a) else (b, a)
+    return _mul_(_clone(gradient, torch.result_type(a, b)), factor) if _lazy(gradient) else NotImplemented
+
+
+@_form_of(aten.div.Tensor, aten.div.Scalar)
+def _div(self: Any, divisor: Any) -> Any:
+    return _div_(_clone(self, torch.result_type(self, divisor)), divisor) if _lazy(self) else NotImplemented
+
+
+@_form_of(aten.neg.default)
+def _neg(self: LazyGradient) -> Any:
+    return _mul(self, -1)
+
+
+@_form_of(aten.linalg_vector_norm.default)
+def _norm(self: LazyGradient, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    if not self.is_lazy or order < 0 or dim is not None or keepdim:
+        return NotImplemented
+    rows, dtype = self._contents.rows, dtype or self.dtype
+    if order == 2:
+        return torch.tensor(rows.norm(), dtype=torch.float64, device=_CPU).to(dtype)
+    values = torch.constant_pad_nd(rows.distinct_rows()[1].flatten(), (0, 1))  # a zero, for the other rows
+    return torch.linalg.vector_norm(values, order).to(dtype)
+
+
+@_form_of(aten._foreach_norm.Scalar)
+def _norm_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+@_form_of(aten._foreach_zero_.default)
+def _zero_each_(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.zero_()
+
+
+@_form_of(aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar)
+def _mul_each_(tensors: list[Tensor], factor: Any) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+@_form_of(aten._amp_foreach_non_finite_check_and_unscale_.default)
+def _unscale_each_(tensors: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    dense = [
+        tensor._turn_dense() if isinstance(tensor, LazyGradient) else tensor for tensor in tensors if not _lazy(tensor)
+    ]
+    if dense:
+        torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inverse_scale)
+    for tensor in filter(_lazy, tensors):
+        if not math.isfinite(tensor._contents.rows.norm()):
+            found_inf.fill_(1.0)
+        tensor.mul_(inverse_scale)

@@ -1,0 +1,151 @@
+"""The lookup as `torch.library` operators, for `torch.compile`, `torch.export` and the meta device."""
+
+import json
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from holdall.nn import anchor, cpu
+from holdall.nn.lazy_gradient import as_tensor
+from holdall.nn.plan import Batch, Plan, common_device, plan_for
+from holdall.nn.row_gradient import RowGradient, private_copy, table_gradients
+from holdall.nn.tracing import at_trace_time
+
+
+def call(
+    recipe: str, keys: Sequence[str], tables: list[Tensor], anchors: list[Tensor | None], batch: Batch
+) -> tuple[Tensor, Tensor]:
+    scalars = []
+    if any(scalar is not None for scalar in anchors):
+        tables = [table if scalar is None else table.detach() for table, scalar in zip(tables, anchors, strict=True)]
+        scalars = [torch.zeros((), device="cpu") if scalar is None else scalar for scalar in anchors]
+    pooled, _, skipped = lookup(tables, scalars, *batch, recipe, _as_text(tuple(keys)))
+    return pooled, skipped
+
+
+@at_trace_time
+def _as_text(keys: tuple[str, ...]) -> str:
+    return json.dumps(keys)
+
+
+def _plan(recipe: str, keys: str) -> Plan:
+    return plan_for(recipe, tuple(json.loads(keys)))
+
+
+@torch.library.custom_op("holdall::lookup", mutates_args=())
+def lookup(
+    tables: list[Tensor], anchors: list[Tensor],
+    ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The fields of `cpu.Result`. `anchors` is empty or has one scalar a table, and serves autograd alone."""
+    plan = _plan(recipe, keys)
+    pooled, winners, skipped = cpu.forward(plan, tables, Batch(ids, offsets, sample_weights, bags_per_key))
+    return (
+        pooled,
+        pooled.new_empty(0, dtype=torch.int32) if winners is None else winners,
+        pooled.new_zeros(len(plan.features), dtype=torch.int64) if skipped is None else skipped,
+    )
+
+
+@lookup.register_fake
+def _(tables: list[Tensor], anchors: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, plan, dtypes = Batch(*rest[:4]), _plan(*rest[4:]), [table.dtype for table in tables]
+    widths = plan.widths([table.shape for table in tables], dtypes)
+    device = common_device(plan, tables, batch)
+    pooled = torch.empty(plan.output_shape(widths, batch), dtype=plan.output_dtype(dtypes), device=device)
+    winners = pooled.new_empty(pooled.shape if plan.pools_maximum else 0, dtype=torch.int32)
+    return pooled, winners, pooled.new_empty(len(plan.features), dtype=torch.int64)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    tables, anchors, ids, offsets, sample_weights, *ctx.settings = inputs
+    ctx.sizes, ctx.dtypes = [size for table in tables for size in table.shape], [table.dtype for table in tables]
+    ctx.wanted = [number for number, table in enumerate(tables) if table.requires_grad]
+    ctx.anchor_count = len(anchors)
+    reads_tables = sample_weights is not None and sample_weights.requires_grad
+    ctx.save_for_backward(output[1], ids, offsets, sample_weights, *anchors, *(tables if reads_tables else ()))
+
+
+_calls = count()
+
+
+def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    winners, ids, offsets, sample_weights, *rest = ctx.saved_tensors
+    anchors, tables = rest[: ctx.anchor_count], rest[ctx.anchor_count :]
+    lookup_arguments = ids, offsets, sample_weights, *ctx.settings
+    arguments: Any = gradient, winners, ctx.sizes, *lookup_arguments
+
+    of_sample_weights = None
+    if tables:
+        of_sample_weights = sample_weight_gradient(gradient, tables, *lookup_arguments).to(sample_weights.dtype)
+    of_anchors = [*stash_gradients(anchors, next(_calls), *arguments).unbind()] if anchors else []
+    of_tables: list[Tensor | None] = [None] * len(ctx.dtypes)
+    if ctx.wanted and type(gradient) is Tensor and not gradient.is_meta and get_proxy_mode() is None:
+        sparse, rows = _plan(*ctx.settings[1:]).recipe.sparse_gradient, _row_gradients(*arguments)
+        for number in ctx.wanted:
+            of_tables[number] = as_tensor(rows[number], ctx.dtypes[number], sparse=sparse)
+    elif ctx.wanted:  # traced with no anchor, as a weight that is computed would be
+        for number, dense in zip(ctx.wanted, dense_gradients(ctx.wanted, *arguments), strict=True):
+            of_tables[number] = dense.to(ctx.dtypes[number])
+    return of_tables, of_anchors, None, None, of_sample_weights, None, None, None
+
+
+lookup.register_autograd(_backward, setup_context=_remember)
+
+
+@torch.library.custom_op("holdall::sample_weight_gradient", mutates_args=())
+def sample_weight_gradient(
+    gradient: Tensor, tables: list[Tensor],
+    ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
+) -> Tensor:  # fmt: skip
+    batch = Batch(ids, offsets, sample_weights, bags_per_key)
+    return cpu.sample_weight_gradient(_plan(recipe, keys), tables, batch, gradient)
+
+
+@sample_weight_gradient.register_fake
+def _(gradient: Tensor, tables: list[Tensor], ids: Tensor, *_: Any) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("holdall::stash_gradients", mutates_args=())
+def stash_gradients(
+    anchors: list[Tensor], call: int, gradient: Tensor, winners: Tensor, sizes: list[int],
+    ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
+) -> Tensor:  # fmt: skip
+    """Leave each table's gradient for its anchor. `call` keeps a compiler from merging two equal calls into one."""
+    gradients = _row_gradients(gradient, winners, sizes, ids, offsets, sample_weights, bags_per_key, recipe, keys)
+    for scalar, rows in zip(anchors, gradients, strict=True):
+        anchor.stash(scalar, rows, sparse=_plan(recipe, keys).recipe.sparse_gradient)
+    return anchors[0].new_ones(len(anchors), dtype=torch.float64)
+
+
+@stash_gradients.register_fake
+def _(anchors: list[Tensor], *_: Any) -> Tensor:
+    return anchors[0].new_empty(len(anchors), dtype=torch.float64)
+
+
+@torch.library.custom_op("holdall::dense_gradients", mutates_args=())
+def dense_gradients(
+    wanted: list[int], gradient: Tensor, winners: Tensor, sizes: list[int],
+    ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
+) -> list[Tensor]:  # fmt: skip
+    gradients = _row_gradients(gradient, winners, sizes, ids, offsets, sample_weights, bags_per_key, recipe, keys)
+    return [gradients[number].to_dense(torch.float32) for number in wanted]
+
+
+@dense_gradients.register_fake
+def _(wanted: list[int], gradient: Tensor, winners: Tensor, sizes: list[int], *_: Any) -> list[Tensor]:
+    return [gradient.new_empty(_shapes(sizes)[number], dtype=torch.float32) for number in wanted]
+
+
+def _row_gradients(gradient: Tensor, winners: Tensor, sizes: list[int], *rest: Any) -> list[RowGradient]:
+    batch, plan = Batch(*rest[:4]), _plan(*rest[4:])
+    return table_gradients(plan, _shapes(sizes), private_copy(batch), gradient, winners if plan.pools_maximum else None)
+
+
+def _shapes(sizes: list[int]) -> list[tuple[int, int]]:
+    return list(zip(sizes[::2], sizes[1::2], strict=True))

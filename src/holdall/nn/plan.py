@@ -1,0 +1,153 @@
+"""What a lookup does, apart from its tensors; and the shapes, dtypes and errors that follow on every device.
+
+A batch is `ids`, cut into bags by `offsets`, with the bags of each key together. It comes in two forms:
+
+- Even: every key has as many bags, one for each sample. The output is `[samples, Σ width]`.
+- Ragged: `bags_per_key` says how many. The output is flat: each feature's `[bags, width]`, one after another.
+  A sequence lookup is a ragged one with a bag for each id.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from holdall.errors import InputError, MissingKeyError
+from holdall.jagged.offsets import require_indices
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Feature(NamedTuple):
+    """One table's reading of one key."""
+
+    key: str
+    table: int
+    pooling: Literal["sum", "mean", "max", "none"]
+    padding: int = -1  # a row that gets no gradient and that pooling leaves out
+
+
+class Recipe(NamedTuple):
+    """The part of a lookup that a module fixes. Operators carry it as text, which exported programs store."""
+
+    tables: Sequence[str]
+    features: Sequence[Feature]
+    output_dtype: str | None = "float32"  # None for the table's own
+    skip_bad_ids: bool = False
+    sparse_gradient: bool = False
+    scale_gradient_by_frequency: bool = False
+
+    def text(self) -> str:
+        return json.dumps({"version": 1, **self._asdict()})
+
+    @staticmethod
+    def parse(text: str) -> "Recipe":
+        fields = json.loads(text)
+        if fields.pop("version") != 1:
+            raise InputError("this program was exported with a newer holdall: upgrade to run it")
+        return Recipe(**fields | {"features": [Feature(*feature) for feature in fields["features"]]})
+
+
+class Batch(NamedTuple):
+    ids: Tensor
+    offsets: Tensor  # with the closing one
+    sample_weights: Tensor | None = None
+    bags_per_key: Sequence[int] | None = None
+
+
+class Place(NamedTuple):
+    """Where a feature's bags are among the offsets, and where its vectors go in the output."""
+
+    first_bag: int
+    bags: int
+    out_start: int
+    out_stride: int
+
+
+class Plan:
+    """A recipe matched, by name, to the keys of a batch."""
+
+    def __init__(self, recipe: str, keys: tuple[str, ...]) -> None:
+        self.recipe, self.keys = Recipe.parse(recipe), keys
+        self.features = self.recipe.features
+        counts, places = Counter(keys), {key: place for place, key in enumerate(keys)}
+        for feature in self.features:
+            if feature.key not in places:
+                table = self.recipe.tables[feature.table]
+                raise MissingKeyError(f"table {table!r} needs the feature {feature.key!r}, but the batch has {[*keys]}")
+            if counts[feature.key] > 1:
+                raise InputError(f"the batch has the key {feature.key!r} {counts[feature.key]} times")
+        self.key_numbers = [places[feature.key] for feature in self.features]
+        self.pools_maximum = any(feature.pooling == "max" for feature in self.features)
+
+    def widths(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> list[int]:
+        """The width of each feature, from tables that must be fit to look up."""
+        for name, shape, dtype in zip(self.recipe.tables, shapes, dtypes, strict=True):
+            if dtype not in FLOAT_DTYPES:
+                raise InputError(f"table {name!r} is {dtype}; a table must be float32, float16 or bfloat16")
+            if len(shape) != 2 or shape[1] < 1:
+                raise InputError(f"table {name!r} has the shape {tuple(shape)}; it must be [rows, width]")
+        return [shapes[feature.table][1] for feature in self.features]
+
+    def output_dtype(self, table_dtypes: Sequence[torch.dtype]) -> torch.dtype:
+        return getattr(torch, self.recipe.output_dtype) if self.recipe.output_dtype else table_dtypes[0]
+
+    def output_shape(self, widths: Sequence[int], batch: Batch) -> tuple[int, ...]:
+        """The output's shape, from a batch that must be well formed. The numbers in it are the kernel's to check."""
+        ids, offsets, sample_weights, bags_per_key = batch
+        require_indices("ids", ids)
+        require_indices("offsets", offsets)
+        if sample_weights is not None and (not sample_weights.is_floating_point() or sample_weights.shape != ids.shape):
+            raise InputError(
+                f"sample weights must be floating-point, one for each of the {ids.shape[0]} ids, "
+                f"not {sample_weights.dtype} of the shape {tuple(sample_weights.shape)}"
+            )
+        bags = offsets.shape[0] - 1
+        if bags_per_key is not None:
+            return (sum(bags_per_key[key] * width for key, width in zip(self.key_numbers, widths, strict=True)),)
+        if bags < 0 or bags % len(self.keys) != 0:
+            raise InputError(
+                f"there are {offsets.shape[0]} offsets; {len(self.keys)} features need "
+                f"{len(self.keys)} × the batch size, and a closing one"
+            )
+        return bags // len(self.keys), sum(widths)
+
+    def places(self, widths: Sequence[int], bags_per_key: Sequence[int] | None, samples: int) -> list[Place]:
+        if bags_per_key is None:
+            starts, stride = accumulate(widths, initial=0), sum(widths)
+            return [
+                Place(key * samples, samples, at, stride) for key, at in zip(self.key_numbers, starts, strict=False)
+            ]
+        places, first_bags, start = [], [0, *accumulate(bags_per_key)], 0
+        for key, width in zip(self.key_numbers, widths, strict=True):
+            places.append(Place(first_bags[key], bags_per_key[key], start, width))
+            start += bags_per_key[key] * width
+        return places
+
+    def first_bags(self, batch: Batch) -> list[int]:
+        """The first bag of each key, and then the count of all bags."""
+        even = [(len(batch.offsets) - 1) // len(self.keys)] * len(self.keys)
+        return [0, *accumulate(even if batch.bags_per_key is None else batch.bags_per_key)]
+
+
+plan_for = lru_cache(maxsize=256)(Plan)
+
+
+def common_device(plan: Plan, tables: Sequence[Tensor], batch: Batch) -> torch.device:
+    """Where the lookup runs. Tables on the meta device take a batch from anywhere."""
+    device = tables[0].device
+    named = [(f"table {name!r} is", table) for name, table in zip(plan.recipe.tables, tables, strict=True)]
+    if device.type != "meta":
+        named += [("the ids are", batch.ids), ("the offsets are", batch.offsets)]
+        named += [] if batch.sample_weights is None else [("the sample weights are", batch.sample_weights)]
+    for name, tensor in named:
+        if tensor.device != device:
+            raise InputError(f"{name} on {tensor.device}, but {named[0][0]} on {device}: move them together")
+    if device.type not in ("cpu", "meta"):
+        raise InputError(f"{named[0][0]} on {device}; holdall's tables run on the CPU")
+    return device

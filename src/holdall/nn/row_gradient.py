@@ -1,0 +1,176 @@
+"""A table's gradient as the ids that were looked up and the gradient of what came out."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from holdall.errors import IdError
+from holdall.kernels.cpu import grouping, reduce
+from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.kernels.cpu.bags import Batch as BatchRecord
+from holdall.nn.plan import Batch, Plan
+
+
+class Share(NamedTuple):
+    """What one feature of one backward pass adds to a table's gradient.
+
+    Its tensors are private copies, contiguous and never written; many shares hold the same ones.
+    """
+
+    ids: Tensor  # int64
+    offsets: Tensor  # int64
+    sample_weights: Tensor | None  # float32
+    first_bag: int
+    bags: int
+    id_count: int
+    padding: int
+    mean: bool
+    gradient: Tensor  # float32; that of bag `first_bag + b` lies at element `start + b * stride`
+    start: int
+    stride: int
+    scale: float = 1.0
+
+    @staticmethod
+    def of_rows(rows: Tensor, gradients: Tensor, padding: int = NO_PADDING) -> "Share":
+        """`gradients[i]` for row `rows[i]`."""
+        count, width = gradients.shape
+        offsets = torch.arange(count + 1, device=rows.device)
+        gradients = gradients.detach().float().contiguous()
+        return Share(rows.long().contiguous(), offsets, None, 0, count, count, padding, False, gradients, 0, width)
+
+    def matrix(self, width: int) -> Tensor:
+        return self.gradient.view(-1)[self.start :].as_strided((self.bags, width), (self.stride, 1))
+
+    def source(self) -> Any:
+        sample_weights = 0 if self.sample_weights is None else self.sample_weights.data_ptr()
+        return grouping.Source.new(
+            batch=BatchRecord.new(self.ids.data_ptr(), self.ids.numel(), self.offsets.data_ptr(), sample_weights),
+            first_bag=self.first_bag,
+            bags=self.bags,
+            id_count=self.id_count,
+            padding=self.padding,
+            mean=self.mean,
+            gradient=self.gradient.data_ptr() + 4 * self.start,
+            stride=self.stride,
+            scale=self.scale,
+        )
+
+
+class RowGradient(NamedTuple):
+    """A sum of shares, which stands for a `[rows, width]` tensor that is zero in most rows."""
+
+    rows: int
+    width: int
+    shares: tuple[Share, ...] = ()
+
+    @classmethod
+    def of_tensor(cls, gradient: Tensor, touched: Tensor | None = None) -> Self:
+        """From a sparse tensor, or from the rows of a dense one that are not zero or are known to be `touched`."""
+        rows, width = gradient.shape
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            numbers, values = gradient._indices()[0], gradient._values()
+            if len(outside := numbers[(numbers < 0) | (numbers >= rows)]):
+                raise IdError(f"a sparse gradient names row {int(outside[0])} of a table of {rows} rows")
+        else:
+            gradient = gradient.to_dense()
+            used = gradient.any(dim=1)
+            numbers = (used if touched is None else used.index_fill_(0, touched, True)).nonzero()[:, 0]
+            values = gradient[numbers]
+        return cls(rows, width, (Share.of_rows(numbers, values),))
+
+    def plus(self, other: "RowGradient") -> Self:
+        return self._replace(shares=self.shares + other.shares)
+
+    def times(self, factor: float) -> Self:
+        if factor == 1:
+            return self
+        return self._replace(shares=tuple(share._replace(scale=share.scale * factor) for share in self.shares))
+
+    def clamped(self, limit: float) -> Self:
+        """With each element of the lookups' output gradients, not of their sum, held within ±`limit`."""
+
+        def clamp(share: Share) -> Share:
+            gradient = (share.matrix(self.width) * share.scale).clamp_(-limit, limit).contiguous()
+            return share._replace(gradient=gradient, start=0, stride=self.width, scale=1.0)
+
+        return self._replace(shares=tuple(map(clamp, self.shares)))
+
+    def norm(self) -> float:
+        """The L2 norm, with repeated rows added up first."""
+        parts = group([self])
+        sums = np.zeros(parts.parts[0])
+        parts.run([(reduce.sum_squares.compiled(self.width), reduce.Squares.new(sums.ctypes.data))])
+        return float(np.sqrt(sums.sum()))
+
+    def distinct_rows(self) -> tuple[Tensor, Tensor]:
+        """The rows that were looked up, in rising order, and the gradient of each."""
+        most = min(self.rows, sum(share.id_count for share in self.shares))
+        rows = torch.empty(most, dtype=torch.int64, device="cpu")
+        gradients = rows.new_empty(most, self.width, dtype=torch.float32)
+        listing = reduce.Listing.new(rows.data_ptr(), gradients.data_ptr())
+        group([self]).run([(reduce.list_rows.compiled(self.width), listing)])
+        rows, order = rows[: listing.count].sort()
+        return rows, gradients.index_select(0, order)
+
+    def to_sparse(self, dtype: torch.dtype) -> Tensor:
+        rows, gradients = self.distinct_rows()
+        shape = self.rows, self.width
+        return torch.sparse_coo_tensor(
+            rows[None], gradients.to(dtype), shape, device=rows.device, is_coalesced=True, check_invariants=False
+        )
+
+    def to_dense(self, dtype: torch.dtype) -> Tensor:
+        rows, gradients = self.distinct_rows()
+        return rows.new_zeros(self.rows, self.width, dtype=dtype).index_copy_(0, rows, gradients.to(dtype))
+
+
+def group(gradients: Sequence[RowGradient]) -> grouping.Grouping:
+    """Find the distinct rows of several tables at once. Keep `gradients` for as long as the result."""
+    described = [grouping.Gradient(rows, width, [*map(Share.source, shares)]) for rows, width, shares in gradients]
+    return grouping.Grouping(described, torch.get_num_threads())
+
+
+def private_copy(batch: Batch) -> Batch:
+    """A batch in the form that shares hold, safe from whatever its owner does with it next."""
+    ids, offsets, sample_weights, bags_per_key = batch
+    sample_weights = None if sample_weights is None else _copy(sample_weights, torch.float32)
+    return Batch(_copy(ids, torch.int64), _copy(offsets, torch.int64), sample_weights, bags_per_key)
+
+
+def table_gradients(
+    plan: Plan, shapes: Sequence[Sequence[int]], batch: Batch, gradient: Tensor, winners: Tensor | None
+) -> list[RowGradient]:
+    """Each table's gradient, from the `private_copy` of a batch that was looked up and the output's gradient."""
+    ids, offsets, sample_weights, bags_per_key = batch
+    # A copy, because autograd may hand this memory to others too, such as a `.grad` that is then clipped in place.
+    gradient = _copy(gradient, torch.float32)
+    if plan.recipe.scale_gradient_by_frequency:
+        _, inverse, counts = ids.unique(return_inverse=True, return_counts=True)
+        sample_weights = ((1 if sample_weights is None else sample_weights) / counts[inverse]).float()
+
+    widths = [shapes[feature.table][1] for feature in plan.features]
+    places = plan.places(widths, bags_per_key, samples=len(gradient))
+    starts = offsets.numpy()[plan.first_bags(batch)].tolist()
+    shares: list[list[Share]] = [[] for _ in shapes]
+    for feature, key, width, (first_bag, count, at, stride) in zip(
+        plan.features, plan.key_numbers, widths, places, strict=True
+    ):
+        start, stop, mean = starts[key], starts[key + 1], feature.pooling == "mean"
+        share = Share(
+            ids, offsets, sample_weights, first_bag, count, stop - start, feature.padding, mean, gradient, at, stride
+        )
+        if winners is not None:
+            # Each element's gradient goes to the id that won it; those of empty bags go to a spare last row.
+            won = share._replace(gradient=winners).matrix(width).long()
+            by_id = gradient.new_zeros(stop - start + 1, width)
+            by_id.scatter_(0, torch.where(won < 0, stop, won) - start, share.matrix(width))
+            share = Share.of_rows(ids[start:stop], by_id[:-1], feature.padding)
+        shares[feature.table].append(share)
+    return [RowGradient(rows, width, tuple(own)) for (rows, width), own in zip(shapes, shares, strict=True)]
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,96 @@
+"""The module that owns one table's weight."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from holdall.nn.anchor import Anchor
+from holdall.nn.plan import FLOAT_DTYPES
+from holdall.nn.tracing import at_trace_time
+
+_MARK = "_holdall_table"
+
+
+class Table(nn.Module):
+    """Keeps `weight`, an ordinary parameter, marked as a table however it is replaced, moved or copied."""
+
+    weight: Tensor
+    _anchor: Anchor | None
+    table_name = "weight"  # in messages, and in the seed of its noise
+
+    def rename(self, name: str) -> None:
+        self.table_name = name
+        self._adopt_weight()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._adopt_weight()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        self._anchor = None  # torch will not swap a tensor that a graph refers to
+        nn.Module._apply(self, fn, recurse)
+        self._adopt_weight()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**nn.Module.__getstate__(self), "_anchor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        self._adopt_weight()
+
+    def _adopt_weight(self) -> None:
+        _live_tables.add(self)
+        self._anchor = None
+        if (weight := self._parameters.get("weight")) is not None:
+            setattr(weight, _MARK, self.table_name)
+            if _anchoring:
+                self._ensure_anchor()
+
+    def _ensure_anchor(self) -> None:
+        weight = self._parameters.get("weight")
+        if type(weight) is not nn.Parameter or weight.dtype not in FLOAT_DTYPES or weight.is_inference():
+            return
+        if self._anchor is None or not self._anchor.fits(weight):
+            self._anchor = None  # first, or the new one would share the old one's idea of the weight's shape
+            self._anchor = Anchor(weight)
+
+
+def table_name(parameter: Tensor) -> str | None:
+    """The name of the table that this parameter is, if it is one."""
+    return getattr(parameter, _MARK, None)
+
+
+def weights_of(tables: Iterable[Table]) -> list[Tensor]:
+    """`table.weight` for each, in a tenth of the time. A parametrized weight is not among the parameters."""
+    return [table.weight if (weight := table._parameters.get("weight")) is None else weight for table in tables]
+
+
+def anchor_of(table: Table) -> Tensor | None:
+    """Under `torch.compile`, what to differentiate in the place of a weight that trains."""
+    if not torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled() or not _start_anchoring():
+        return None
+    anchor, weight = table._anchor, table.weight
+    return anchor.scalar if anchor is not None and anchor.weight is weight and weight.requires_grad else None
+
+
+_live_tables = WeakSet[Table]()
+_anchoring = False
+
+
+@at_trace_time
+def _start_anchoring() -> bool:
+    """An anchor keeps a piece of autograd graph alive, so a process has none until it compiles a training step.
+
+    From then on every table has one, since compiled code is reused for other models without being traced again.
+    """
+    global _anchoring
+    if torch.compiler.is_exporting():
+        return False
+    _anchoring = True
+    for table in [*_live_tables]:
+        table._ensure_anchor()
+    return True

@@ -1,0 +1,204 @@
+"""What all holdall optimizers share: options, state and the step."""
+
+import math
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from holdall.errors import InputError
+from holdall.kernels.formula import Extent
+from holdall.kernels.rules import Rule, StateVariable, trace
+from holdall.nn.storage import allocate
+from holdall.nn.table import table_name
+from holdall.optim import dense, in_backward, tables
+from holdall.optim.step import Step
+
+Group = dict[str, Any]
+
+
+class Options(TypedDict, total=False):
+    """Keywords that every optimizer takes. All but `in_backward` can be set for each parameter group."""
+
+    maximize: bool
+    max_norm: float | None  # after its update, a table's row is scaled down to this length if it is longer
+    max_gradient: float | None  # each element of a lookup's output gradient, or of a dense one, is held within ± this
+    stochastic_rounding: bool  # of fp16 and bf16 tables; on by default
+    seed: int | None  # of that rounding; by default `torch.initial_seed()`
+    in_backward: bool  # update tables at the end of each backward pass, and leave the rest to `step()`
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    def __init__(self, params: ParamsT, options: Options, **hyperparameters: Any) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
+        defaults: Group = {"maximize": False, "max_norm": None, "max_gradient": None, "stochastic_rounding": True}
+        defaults |= {**options, **hyperparameters}
+        if defaults.get("seed") is None:
+            defaults["seed"] = torch.initial_seed()
+        self._in_backward = defaults.pop("in_backward", False)
+        super().__init__(params, defaults)
+
+    def _formula(self, group: Group) -> Rule:
+        """The rule that the group's settings choose, without the switches that go with any formula."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._settings(self.defaults | param_group)
+        super().add_param_group(param_group)
+        in_backward.claim(self.param_groups[-1]["params"], self._update_tables if self._in_backward else None)
+
+    def get_learning_rate(self) -> float:
+        rates = {float(group["lr"]) for group in self.param_groups}
+        if len(rates) > 1:
+            raise InputError(f"the parameter groups have different learning rates, {sorted(rates)}: see param_groups")
+        return rates.pop()
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Set the rate of every parameter group."""
+        _require_in_range("lr", lr)
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update(tables_only=False)
+        return loss
+
+    def _update_tables(self) -> None:
+        for step in self._update(tables_only=True):
+            step.parameter.grad = None
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _update(self, *, tables_only: bool) -> list[Step]:
+        """All that can fail comes before the first write."""
+        of_tables: list[Step] = []
+        of_dense: list[Step] = []
+        for group in self.param_groups:
+            parameters = [each for each in group["params"] if each.grad is not None]
+            if tables_only:
+                parameters = [each for each in parameters if table_name(each) is not None]
+            for step in self._steps(parameters, group):
+                (of_dense if table_name(step.parameter) is None else of_tables).append(step)
+        if of_tables:
+            tables.update(of_tables)
+        for step in of_dense:
+            dense.update(step)
+        for step in chain(of_tables, of_dense):
+            self.state[step.parameter]["step"] = step.number
+        return of_tables
+
+    def _steps(self, parameters: list[Tensor], group: Group) -> Iterable[Step]:
+        if not parameters:
+            return
+        rule, numbers = self._settings(group)
+        table_rule = Rule(rule.formula, rule.switches | {"max_norm"}) if group["max_norm"] else rule
+        constants: dict[tuple[bool, int], list[float]] = {}  # most parameters are at the same step
+        for parameter in parameters:
+            is_table, state = table_name(parameter) is not None, self.state[parameter]
+            if not parameter.is_floating_point():
+                raise InputError(f"cannot train a parameter of {parameter.dtype}")
+            own_rule, number = table_rule if is_table else rule, int(state.get("step", 0)) + 1
+            traced = trace(own_rule)
+            if (is_table, number) not in constants:
+                constants[is_table, number] = traced.constant_values(numbers | {"t": number})
+            variables = [self._state_tensor(parameter, variable, group) for variable in traced.state]
+            yield Step(parameter, parameter.grad, own_rule, constants[is_table, number], variables, number, group)  # type: ignore[arg-type]
+
+    def _settings(self, group: Group) -> tuple[Rule, dict[str, float]]:
+        """The group's rule and hyperparameters. Schedulers and users change them at will, so each step looks anew."""
+        numbers = {name: group[name] for name in self.defaults if name in _UPPER_BOUNDS and group[name] is not None}
+        if "betas" in self.defaults:
+            numbers["beta1"], numbers["beta2"] = group["betas"]
+        numbers = {name: _require_in_range(name, value) for name, value in numbers.items()}
+        rule = self._formula(group)
+        return Rule(rule.formula, rule.switches | {"maximize"}) if group["maximize"] else rule, numbers
+
+    def _state_tensor(self, parameter: Tensor, variable: StateVariable, group: Group) -> Tensor:
+        state, name = self.state[parameter], table_name(parameter)
+        shape = parameter.shape[:1] if name is not None and variable.old.extent == Extent.ROW else parameter.shape
+        if state.get(variable.name) is None:
+            first = group.get("initial_accumulator_value", 0.0)
+            state[variable.name] = allocate(shape, _state_dtype(parameter), parameter.device).fill_(first)
+        tensor: Tensor = state[variable.name]
+        if tensor.shape != shape or tensor.dtype != _state_dtype(parameter) or tensor.device != parameter.device:
+            raise InputError(
+                f"the state {variable.name!r} of {'a parameter' if name is None else f'table {name!r}'} is "
+                f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}, but {type(self).__name__} needs "
+                f"{_state_dtype(parameter)} {tuple(shape)} on {parameter.device}"
+            )
+        return tensor
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but state is copied, and stays f32 where torch would round it to the parameter's dtype."""
+
+        def restore(optimizer: torch.optim.Optimizer) -> None:
+            for number, parameter in zip(
+                *(_members(each) for each in (final["param_groups"], self.param_groups)), strict=True
+            ):
+                for name, value in final["state"].get(number, {}).items():
+                    if isinstance(value, Tensor) and name != "step":
+                        own = allocate(value.shape, _state_dtype(parameter), parameter.device)
+                        self.state[parameter][name] = own.copy_(value)
+
+        final: dict[str, Any] = {}  # what the user's hooks, which run before ours, have made of `state_dict`
+        with (
+            self.register_load_state_dict_pre_hook(lambda optimizer, given: final.update(given)),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_in_backward": self._in_backward}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for name, value in self.defaults.items():  # a checkpoint of the torch namesake has fewer options
+                group.setdefault(name, value)
+            in_backward.claim(group["params"], self._update_tables if self._in_backward else None)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler.step` asks this: the one chance to tell that a scaler is in use."""
+        if self._in_backward:
+            raise InputError("in_backward=True has applied gradients that GradScaler had scaled: use one or the other")
+        return False
+
+
+_UPPER_BOUNDS = dict.fromkeys(
+    (
+        "lr",
+        "lr_decay",
+        "eps",
+        "eta",
+        "weight_decay",
+        "momentum",
+        "dampening",
+        "initial_accumulator_value",
+        "max_norm",
+        "max_gradient",
+    ),
+    math.inf,
+) | {"beta1": 1.0, "beta2": 1.0}
+
+
+def _require_in_range(name: str, value: Any) -> float:
+    if not (hasattr(value, "__float__") and 0 <= float(value) < _UPPER_BOUNDS[name]):
+        bound = "finite" if _UPPER_BOUNDS[name] == math.inf else f"below {_UPPER_BOUNDS[name]:g}"
+        raise InputError(f"{name} must be at least 0 and {bound}, not {value!r}")
+    return float(value)
+
+
+def _state_dtype(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
+def _members(groups: list[Group]) -> Iterable[Any]:
+    return chain.from_iterable(group["params"] for group in groups)

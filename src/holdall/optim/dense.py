@@ -1,0 +1,37 @@
+"""The step of a parameter that is no table: the same rule, on whole tensors.
+
+With no rows to go by, a mean over the row becomes the element itself, and a norm covers the whole tensor.
+"""
+
+import torch
+from torch import Tensor
+
+from holdall.kernels.formula import OPERATORS, Expr, Operators, evaluate
+from holdall.kernels.rules import trace
+from holdall.optim.step import Step
+
+_ON_TENSORS: Operators = {
+    **OPERATORS,
+    "sqrt": torch.sqrt,
+    "minimum": torch.clamp_max,
+    "maximum": torch.clamp_min,
+    "where": torch.where,
+    "sum": torch.sum,
+    "mean": lambda x: x,
+}
+
+
+def update(step: Step) -> None:
+    rule, limit = trace(step.rule), step.group["max_gradient"]
+    dtype = torch.promote_types(step.parameter.dtype, torch.float32)
+    gradient = step.gradient.to_dense().to(dtype)
+    known: dict[Expr, Tensor | float] = {
+        rule.weight: step.parameter.to(dtype),
+        rule.gradient: gradient if limit is None else gradient.clamp(-limit, limit),
+        **dict(zip(rule.constants, step.constants, strict=True)),
+        **{variable.old: tensor for variable, tensor in zip(rule.state, step.state, strict=True)},
+    }
+    results: list[Tensor] = [
+        evaluate(node, known, _ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))
+    ]
+    torch._foreach_copy_([step.parameter, *step.state], results)

@@ -1,0 +1,44 @@
+"""`in_backward=True`: tables are updated as each backward pass ends."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from holdall.nn.table import table_name
+
+Update = Callable[[], None]  # applies the gradients of all an optimizer's tables, and drops them
+
+
+def claim(parameters: Iterable[Tensor], update: Update | None) -> None:
+    """The newest optimizer of a table decides whether, and how, it is updated in backward."""
+    for table in parameters:
+        if table_name(table) is None:
+            continue
+        hooks = table._post_accumulate_grad_hooks or {}
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
+            del hooks[key]
+        if update is not None:
+            trains = table.requires_grad
+            table.requires_grad_(True).register_post_accumulate_grad_hook(_Hook(update))  # it may thaw later
+            table.requires_grad_(trains)
+
+
+class _Hook:
+    def __init__(self, update: Update) -> None:
+        self._update = update
+
+    def __call__(self, table: Tensor) -> None:
+        # Queued twice over, to come after whatever else this pass queues, such as DistributedDataParallel's average.
+        _at_end_of_pass(partial(_at_end_of_pass, partial(self._finish, table)))
+
+    def _finish(self, table: Tensor) -> None:
+        """The first table to get here takes all the optimizer's tables along, in one launch."""
+        if table.grad is not None:
+            self._update()
+
+
+def _at_end_of_pass(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
