@@ -1,0 +1,39 @@
+"""Timing several sides fairly: in one process, in turns, over the same rotating batches."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+TURN_SECONDS = 0.05  # a side's calls in one turn take about this long, or one call if that is longer
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float  # seconds a call
+    spread: float  # the distance between the quartiles of the turns, as a share of the median
+
+
+def race(sides, batches, turns):
+    """`sides` maps names to functions of a batch's number. Each turn gives one median for each side."""
+    calls, cursors = {}, dict.fromkeys(sides, 0)
+    for name, side in sides.items():
+        warm = [_time(side, number) for number in range(batches)]
+        calls[name] = max(1, round(TURN_SECONDS / statistics.median(warm)))
+    medians = {name: [] for name in sides}
+    for turn in range(turns):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            first, cursors[name] = cursors[name], cursors[name] + calls[name]
+            times = [_time(sides[name], number % batches) for number in range(first, cursors[name])]
+            medians[name].append(statistics.median(times))
+    return {name: _summary(values) for name, values in medians.items()}
+
+
+def _time(side, number):
+    started = time.perf_counter()
+    side(number)
+    return time.perf_counter() - started
+
+
+def _summary(values):
+    low, median, high = statistics.quantiles(values, n=4)
+    return Timing(median, (high - low) / median)

@@ -1,0 +1,51 @@
+"""The shapes that are raced, and batches for them."""
+
+from dataclasses import dataclass
+
+import torch
+
+ROTATION = 16  # batches that take turns, so that no side finds its rows in cache from the call before
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    tables: int
+    rows: int
+    width: int
+    batch: int
+    bag: int
+    skewed: bool = True
+    large: bool = True  # counts toward the geometric mean
+
+    @property
+    def ids(self):
+        return self.tables * self.batch * self.bag
+
+    def batches(self):
+        """(ids, offsets) in int64, feature after feature."""
+        generator = torch.Generator().manual_seed(0)
+        offsets = torch.arange(self.tables * self.batch + 1) * self.bag
+        for _ in range(ROTATION):
+            u = torch.rand(self.ids, dtype=torch.float64, generator=generator)
+            ids = (self.rows**u).long() * 2654435761 % self.rows if self.skewed else (u * self.rows).long()
+            yield ids, offsets
+
+    def lookup_bytes(self, element_size=4):
+        """A row read for each id, and a row written for each bag."""
+        return self.width * (self.ids * element_size + self.tables * self.batch * 4)
+
+    def step_bytes(self, element_size=4):
+        """The lookup, a gradient read for each bag, and a row read and written for each id. State is not counted."""
+        return self.lookup_bytes(element_size) + self.width * (
+            self.tables * self.batch * 4 + 2 * self.ids * element_size
+        )
+
+
+WORKLOADS = [
+    Workload("one-hot", 26, 500_000, 64, 2048, 1),
+    Workload("multi-hot", 8, 1_000_000, 64, 2048, 20),
+    Workload("uniform", 8, 1_000_000, 128, 2048, 20, skewed=False),
+    Workload("narrow", 26, 500_000, 16, 4096, 1),
+    Workload("single", 26, 100_000, 64, 1, 1, large=False),
+]
