@@ -12,7 +12,9 @@ from holdall.jagged import KeyedJaggedTensor
 from holdall.models import DLRM
 from holdall.nn import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
 
-FIRST_VALUES = 0.15  # a table's range; a dot product of much smaller rows passes on too little gradient
+# DLRM sees a table only through dot products. Rows that start around a common vector, not around zero, make each
+# product linear in either row at first, so single effects are learned before there are rows enough for pairs.
+FIRST_VALUES = (0.0, 0.1)
 SCORED_FLOATS = 1 << 22  # a scoring batch's widest activation; more would fall out of the CPU's caches
 
 
@@ -24,8 +26,8 @@ class Network:
                 num_embeddings=feature.table_rows,
                 embedding_dim=architecture.embedding_dim,
                 pooling=PoolingType.MEAN,
-                weight_init_min=-FIRST_VALUES,
-                weight_init_max=FIRST_VALUES,
+                weight_init_min=FIRST_VALUES[0],
+                weight_init_max=FIRST_VALUES[1],
             )
             for name, feature in encoding.features.items()
         ]

@@ -16,7 +16,7 @@ from holdall.app.saved import SavedModel
 from holdall.data import Batch, Examples, LabelReader, Progress, open_source, require_both_classes
 from holdall.errors import InputError
 
-MOSTLY_UNSEEN = 0.5  # past this share, ids are more likely spelled another way than new
+MOSTLY_UNSEEN = 0.9  # a long tail of rare ids seldom gets this far; ids spelled another way do
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def guess(name: str, cells: pa.Array, labels: NDArray[np.bool_]) -> Guess:
     if reason := _why_ids(name, values):
         return Guess(("id",), reason)
     if _share(values, WHOLE) == 1 and _values_matter_singly(as_numbers(cells), labels):
-        return Guess(("number", "id"), "whole numbers, each with an effect of its own")
+        return Guess(("number", "id"), "each value has its own effect")
     return Guess(("number",), "numbers")
 
 
