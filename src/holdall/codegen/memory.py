@@ -60,9 +60,9 @@ class Pointer:
         handle = self.k.ir.atomic_rmw("add", self.ir, self.k.coerce(amount, self.element).ir, "monotonic")
         return Value(self.k, self.element, handle)
 
-    def prefetch(self, *, write: bool = False, level: int = 1) -> None:
+    def prefetch(self, *, level: int = 1) -> None:
         """Ask for this cache line in the given level of cache. Any address is safe: a prefetch never faults."""
-        hints = (int(write), 4 - level, 1)  # intent, locality, data rather than code
+        hints = (0, 4 - level, 1)  # for reading, locality, data rather than code
         self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *map(i32.llvm, hints))
 
 

@@ -32,6 +32,13 @@ class KeyedTensor:
         )
 
     @staticmethod
+    def _unchecked(keys: list[str], length_per_key: list[int], values: Tensor) -> "KeyedTensor":
+        """For a caller that made `values` to fit, and for whom microseconds count."""
+        keyed = object.__new__(KeyedTensor)
+        keyed._keys, keyed._length_per_key, keyed._values, keyed._key_dim = keys[:], length_per_key[:], values, 1
+        return keyed
+
+    @staticmethod
     def from_tensor_list(keys: Sequence[str], tensors: Sequence[Tensor], key_dim: int = 1) -> "KeyedTensor":
         return KeyedTensor(keys, [tensor.shape[key_dim] for tensor in tensors], torch.cat([*tensors], key_dim), key_dim)
 

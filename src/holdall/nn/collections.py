@@ -53,15 +53,15 @@ class EmbeddingBagCollection(TableSet):
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = _ours(features)
-        sample_weights = features.weights_or_none() if self._is_weighted else None
-        if self._is_weighted and sample_weights is None:
+        ids, offsets, sample_weights = features.values(), features.offsets(), None
+        if self._is_weighted and (sample_weights := features.weights_or_none()) is None:
             raise InputError("the collection is_weighted, but the batch has no weights")
-        ragged = features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
-        batch = Batch(
-            features.values(), features.offsets(), sample_weights, features.stride_per_key() if ragged else None
-        )
-        pooled = self._look_up(features.keys(), batch)
-        return KeyedTensor(self._names, self._widths, self._one_row_a_sample(pooled, features) if ragged else pooled)
+        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
+            flat = self._look_up(features.keys(), Batch(ids, offsets, sample_weights, features.stride_per_key()))
+            pooled = self._one_row_a_sample(flat, features)
+        else:
+            pooled = self._look_up(features.keys(), Batch(ids, offsets, sample_weights))
+        return KeyedTensor._unchecked(self._names, self._widths, pooled)
 
     def _one_row_a_sample(self, flat: Tensor, features: KeyedJaggedTensor) -> Tensor:
         bags = dict(zip(features.keys(), features.stride_per_key(), strict=True))

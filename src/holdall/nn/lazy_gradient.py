@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from holdall.nn.row_gradient import RowGradient
+from holdall.nn.storage import CPU
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ class LazyGradient(Tensor):
 
     @staticmethod
     def __new__(cls: type[Self], rows: RowGradient, dtype: torch.dtype) -> Self:
-        gradient: Self = Tensor._make_wrapper_subclass(cls, rows[:2], dtype=dtype, device=_CPU)
+        gradient: Self = Tensor._make_wrapper_subclass(cls, rows[:2], dtype=dtype, device=CPU)
         gradient._contents = _Contents(rows)
         return gradient
 
@@ -102,7 +103,7 @@ class LazyGradient(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.to_dense().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if not self.is_lazy:
             return repr(self._contents.dense)
         return (
@@ -115,7 +116,6 @@ def as_tensor(rows: RowGradient, dtype: torch.dtype, *, sparse: bool) -> Tensor:
     return rows.to_sparse(dtype) if sparse else LazyGradient(rows, dtype)
 
 
-_CPU = torch.device("cpu")
 _LAZY_FORMS: dict[Any, Callable[..., Any]] = {}  # each may decline, with NotImplemented
 
 
@@ -146,9 +146,9 @@ def _alias(self: LazyGradient) -> Tensor:
 
 
 @_form_of(aten.clone.default, aten._to_copy.default)
-def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = _CPU, **_: Any) -> Any:
+def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = CPU, **_: Any) -> Any:
     dtype = dtype or self.dtype
-    if not (self.is_lazy and dtype.is_floating_point and device in (None, _CPU)):
+    if not (self.is_lazy and dtype.is_floating_point and device in (None, CPU)):
         return NotImplemented
     return LazyGradient(self._contents.rows, dtype)
 
@@ -158,11 +158,11 @@ def _new_like(
     self: LazyGradient, size: list[int], stride: list[int], dtype: Any = None, device: Any = None, **_: Any
 ) -> Any:
     """With `copy_`, this is how autograd clones a gradient that a hook has seen."""
-    if (tuple(size), tuple(stride), dtype or self.dtype, device or _CPU) != (
+    if (tuple(size), tuple(stride), dtype or self.dtype, device or CPU) != (
         self.shape,
         self.stride(),
         self.dtype,
-        _CPU,
+        CPU,
     ):
         return NotImplemented
     return LazyGradient(self._contents.rows._replace(shares=()), self.dtype)
@@ -239,7 +239,7 @@ def _norm(self: LazyGradient, order: float = 2, dim: Any = None, keepdim: bool =
         return NotImplemented
     rows, dtype = self._contents.rows, dtype or self.dtype
     if order == 2:
-        return torch.tensor(rows.norm(), dtype=torch.float64, device=_CPU).to(dtype)
+        return torch.tensor(rows.norm(), dtype=torch.float64, device=CPU).to(dtype)
     values = torch.constant_pad_nd(rows.distinct_rows()[1].flatten(), (0, 1))  # a zero, for the other rows
     return torch.linalg.vector_norm(values, order).to(dtype)
 

@@ -35,7 +35,7 @@ def lookup(recipe: str, keys: Sequence[str], tables: Iterable[Table], batch: Bat
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, batch: Batch, sample_weights: Tensor | None, *tables: Tensor) -> Any:
-        pooled, ctx.winners, skipped = cpu.forward(plan, tables, batch)
+        pooled, ctx.winners, skipped = cpu.forward(plan, [*tables], batch)
         ctx.plan, ctx.bags_per_key = plan, batch.bags_per_key
         ctx.shapes, ctx.dtypes = [table.shape for table in tables], [table.dtype for table in tables]
         # Only the sample weights' gradient reads the tables. Without it, they are free to change before backward.

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from holdall.nn import anchor, cpu
 from holdall.nn.lazy_gradient import as_tensor
-from holdall.nn.plan import Batch, Plan, common_device, plan_for
+from holdall.nn.plan import Batch, Plan, plan_for
 from holdall.nn.row_gradient import RowGradient, private_copy, table_gradients
 from holdall.nn.tracing import at_trace_time
 
@@ -41,7 +41,7 @@ def lookup(
     tables: list[Tensor], anchors: list[Tensor],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The fields of `cpu.Result`. `anchors` is empty or has one scalar a table, and serves autograd alone."""
+    """What `cpu.forward` gives. `anchors` is empty or has one scalar a table, and serves autograd alone."""
     plan = _plan(recipe, keys)
     pooled, winners, skipped = cpu.forward(plan, tables, Batch(ids, offsets, sample_weights, bags_per_key))
     return (
@@ -53,10 +53,9 @@ def lookup(
 
 @lookup.register_fake
 def _(tables: list[Tensor], anchors: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch, plan, dtypes = Batch(*rest[:4]), _plan(*rest[4:]), [table.dtype for table in tables]
-    widths = plan.widths([table.shape for table in tables], dtypes)
-    device = common_device(plan, tables, batch)
-    pooled = torch.empty(plan.output_shape(widths, batch), dtype=plan.output_dtype(dtypes), device=device)
+    batch, plan = Batch(*rest[:4]), _plan(*rest[4:])
+    plan.require_fit(tables, batch)
+    pooled = tables[0].new_empty(plan.output_shape(plan.widths(tables), batch), dtype=plan.output_dtype(tables))
     winners = pooled.new_empty(pooled.shape if plan.pools_maximum else 0, dtype=torch.int32)
     return pooled, winners, pooled.new_empty(len(plan.features), dtype=torch.int64)
 

@@ -85,29 +85,41 @@ class Plan:
         self.key_numbers = [places[feature.key] for feature in self.features]
         self.pools_maximum = any(feature.pooling == "max" for feature in self.features)
 
-    def widths(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]) -> list[int]:
-        """The width of each feature, from tables that must be fit to look up."""
-        for name, shape, dtype in zip(self.recipe.tables, shapes, dtypes, strict=True):
-            if dtype not in FLOAT_DTYPES:
-                raise InputError(f"table {name!r} is {dtype}; a table must be float32, float16 or bfloat16")
-            if len(shape) != 2 or shape[1] < 1:
-                raise InputError(f"table {name!r} has the shape {tuple(shape)}; it must be [rows, width]")
-        return [shapes[feature.table][1] for feature in self.features]
-
-    def output_dtype(self, table_dtypes: Sequence[torch.dtype]) -> torch.dtype:
-        return getattr(torch, self.recipe.output_dtype) if self.recipe.output_dtype else table_dtypes[0]
-
-    def output_shape(self, widths: Sequence[int], batch: Batch) -> tuple[int, ...]:
-        """The output's shape, from a batch that must be well formed. The numbers in it are the kernel's to check."""
-        ids, offsets, sample_weights, bags_per_key = batch
+    def require_fit(self, tables: Sequence[Tensor], batch: Batch) -> None:
+        """Check the kind of each tensor. Tables on the meta device take a batch from anywhere."""
+        named = [(f"table {name!r} is", table) for name, table in zip(self.recipe.tables, tables, strict=True)]
+        for name, table in named:
+            if table.dtype not in FLOAT_DTYPES:
+                raise InputError(f"{name} {table.dtype}; a table must be float32, float16 or bfloat16")
+            if table.dim() != 2 or table.shape[1] < 1:
+                raise InputError(f"{name} of the shape {tuple(table.shape)}; it must be [rows, width]")
+        ids, offsets, weights, _ = batch
         require_indices("ids", ids)
         require_indices("offsets", offsets)
-        if sample_weights is not None and (not sample_weights.is_floating_point() or sample_weights.shape != ids.shape):
-            raise InputError(
-                f"sample weights must be floating-point, one for each of the {ids.shape[0]} ids, "
-                f"not {sample_weights.dtype} of the shape {tuple(sample_weights.shape)}"
-            )
-        bags = offsets.shape[0] - 1
+        if weights is not None and (not weights.is_floating_point() or weights.dim() != 1):
+            raise InputError(f"sample weights must be a floating-point vector, not {weights.dtype} {[*weights.shape]}")
+        device = tables[0].device
+        if device.type != "meta":
+            named += [("the ids are", ids), ("the offsets are", offsets)]
+            named += [] if weights is None else [("the sample weights are", weights)]
+        for name, tensor in named:
+            if tensor.device != device:
+                raise InputError(f"{name} on {tensor.device}, but {named[0][0]} on {device}: move them together")
+        if device.type not in ("cpu", "meta"):
+            raise InputError(f"{named[0][0]} on {device}; holdall's tables run on the CPU")
+
+    def widths(self, tables: Sequence[Tensor]) -> list[int]:
+        return [tables[feature.table].shape[1] for feature in self.features]
+
+    def output_dtype(self, tables: Sequence[Tensor]) -> torch.dtype:
+        return getattr(torch, self.recipe.output_dtype) if self.recipe.output_dtype else tables[0].dtype
+
+    def output_shape(self, widths: Sequence[int], batch: Batch) -> tuple[int, ...]:
+        """The output's shape, from tensors whose sizes must agree. The numbers in them are the kernel's to check."""
+        ids, offsets, sample_weights, bags_per_key = batch
+        if sample_weights is not None and sample_weights.numel() != ids.numel():
+            raise InputError(f"there are {sample_weights.numel()} sample weights for {ids.numel()} ids")
+        bags = offsets.numel() - 1
         if bags_per_key is not None:
             return (sum(bags_per_key[key] * width for key, width in zip(self.key_numbers, widths, strict=True)),)
         if bags < 0 or bags % len(self.keys) != 0:
@@ -136,18 +148,3 @@ class Plan:
 
 
 plan_for = lru_cache(maxsize=256)(Plan)
-
-
-def common_device(plan: Plan, tables: Sequence[Tensor], batch: Batch) -> torch.device:
-    """Where the lookup runs. Tables on the meta device take a batch from anywhere."""
-    device = tables[0].device
-    named = [(f"table {name!r} is", table) for name, table in zip(plan.recipe.tables, tables, strict=True)]
-    if device.type != "meta":
-        named += [("the ids are", batch.ids), ("the offsets are", batch.offsets)]
-        named += [] if batch.sample_weights is None else [("the sample weights are", batch.sample_weights)]
-    for name, tensor in named:
-        if tensor.device != device:
-            raise InputError(f"{name} on {tensor.device}, but {named[0][0]} on {device}: move them together")
-    if device.type not in ("cpu", "meta"):
-        raise InputError(f"{named[0][0]} on {device}; holdall's tables run on the CPU")
-    return device

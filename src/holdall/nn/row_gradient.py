@@ -12,6 +12,7 @@ from holdall.kernels.cpu import grouping, reduce
 from holdall.kernels.cpu.bags import NO_PADDING
 from holdall.kernels.cpu.bags import Batch as BatchRecord
 from holdall.nn.plan import Batch, Plan
+from holdall.nn.storage import batch_buffer
 
 
 class Share(NamedTuple):
@@ -173,4 +174,4 @@ def table_gradients(
 
 
 def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return batch_buffer(tensor.shape, dtype).copy_(tensor.detach())

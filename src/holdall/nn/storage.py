@@ -1,6 +1,7 @@
 """A table's memory: allocating it, filling it, and handing it to a kernel."""
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -12,12 +13,15 @@ from torch.types import Device
 from holdall.codegen import i32, i64, share_openmp
 from holdall.errors import InputError
 from holdall.kernels import noise
+from holdall.kernels.cpu import buffers
 from holdall.kernels.cpu.initialize import TASK_ELEMENTS, Fill, fill_uniform
 from holdall.kernels.rows import BF16, FP16, FP32
 
+CPU = torch.device("cpu")
 ROW_FORMATS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 INDEX_TYPES = {torch.int32: i32, torch.int64: i64}
 
+_EMPTY = {dtype: torch.empty(0, dtype=dtype, device=CPU) for dtype in (*ROW_FORMATS, *INDEX_TYPES)}
 _HUGE_PAGE = 2 * 2**20
 
 share_openmp(torch._C.__file__)
@@ -31,6 +35,15 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: Device) -> Tensor
         start, size = ctypes.c_void_p(tensor.data_ptr() + slack), ctypes.c_size_t(tensor.nbytes - slack)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # only advice: a refusal changes nothing
     return tensor
+
+
+def batch_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty CPU tensor that lives for about a step. A large one is recycled memory, and cannot be resized."""
+    size = math.prod(shape) * dtype.itemsize
+    if size not in buffers.POOLED:
+        return _EMPTY[dtype].new_empty(shape)
+    storage = torch.from_numpy(buffers.borrow(size)).untyped_storage()
+    return _EMPTY[dtype].new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
 
 
 def address(what: str, tensor: Tensor) -> int:

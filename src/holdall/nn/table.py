@@ -65,8 +65,11 @@ def table_name(parameter: Tensor) -> str | None:
 
 
 def weights_of(tables: Iterable[Table]) -> list[Tensor]:
-    """`table.weight` for each, in a tenth of the time. A parametrized weight is not among the parameters."""
-    return [table.weight if (weight := table._parameters.get("weight")) is None else weight for table in tables]
+    """`table.weight` for each, in a tenth of the time."""
+    try:
+        return [table._parameters["weight"] for table in tables]  # type: ignore[misc]
+    except KeyError:  # a weight that is computed, as a parametrization's is
+        return [table.weight for table in tables]
 
 
 def anchor_of(table: Table) -> Tensor | None:

@@ -74,7 +74,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for step in self._update(tables_only=True):
             step.parameter.grad = None
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _update(self, *, tables_only: bool) -> list[Step]:
         """All that can fail comes before the first write."""

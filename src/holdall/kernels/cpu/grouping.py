@@ -33,6 +33,7 @@ from holdall.codegen import (
 )
 from holdall.errors import InputError
 from holdall.kernels.cpu.bags import Bag, Batch, Ids, Offsets, reciprocal
+from holdall.kernels.cpu.buffers import borrow
 from holdall.kernels.cpu.matrix import CACHE_LINE, Accumulator, Row, Tile, tiles
 
 # Ids in a part. Large parts walk the output gradient in order; small ones keep the hash table in cache and share
@@ -279,7 +280,7 @@ class Grouping:
                 sources.append(source)
 
         self._tables, self._sources = Table.array(tables), Source.array(sources)
-        self._entries = np.empty(entries * Entry.itemsize, np.uint8)
+        self._entries = borrow(entries * Entry.itemsize)
         self._bounds, self._sizes = np.empty(bounds, np.int64), np.zeros(first_part, np.int64)
         self._widest = max(gradient.width for gradient in gradients)
         scatter.compiled(None).launch(self._job(), self._threads)
@@ -293,8 +294,8 @@ class Grouping:
         most = int(self._sizes.max()) + 1
         sizes = (8 * most * i32.size, most * Chain.itemsize, most * Term.itemsize, self._widest * f32.size)
         starts = np.cumsum([0, *(size + -size % CACHE_LINE for size in sizes)]).tolist()
-        memory = np.empty(self._threads * starts[-1] + CACHE_LINE, np.uint8)
-        base = memory.ctypes.data + -memory.ctypes.data % CACHE_LINE
+        memory = borrow(self._threads * starts[-1])
+        base = memory.ctypes.data
         workspaces = Workspace.array(
             [Workspace.new(*(base + thread * starts[-1] + at for at in starts[:-1])) for thread in range(self._threads)]
         )

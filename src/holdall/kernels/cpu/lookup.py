@@ -23,11 +23,10 @@ from holdall.codegen import (
     i64,
 )
 from holdall.kernels.cpu.bags import Batch, Ids, Offsets, reciprocal
-from holdall.kernels.cpu.matrix import CACHE_LINE, Accumulator, Matrix, RowSum, Tile, spans, tiles
+from holdall.kernels.cpu.matrix import Accumulator, Matrix, RowSum, Tile, lines, rows_ahead, spans, tiles
 from holdall.kernels.rows import RowFormat
 
-# Cache lines requested ahead of their use. Too few leave memory idle; too many evict each other from L1.
-LINES_AHEAD = 64
+BAGS_AHEAD = 16  # how far ahead the output is prefetched: its rows lie too far apart for the hardware to follow
 # Cache lines that a task moves. Smaller tasks balance better, but each starts with no prefetch under way.
 TASK_LINES = 8192
 # Below this many cache lines in all, waking the other threads costs more than they save.
@@ -55,7 +54,7 @@ class Lookup(Job):
     bag_count = Number(i64)
     features = ArrayOf(Feature)
     feature_count = Number(i64)
-    task_lines = Number(i64)
+    task_lines = Number(i64)  # or 0 for a launch on one thread, which takes each feature whole
     out = AddressOf()
     extra = AddressOf()  # a second output, for the routines that have one
 
@@ -70,10 +69,6 @@ class Spec(NamedTuple):
     out: RowFormat
 
 
-def lines(width: int, format: RowFormat) -> int:
-    return -(-width * format.stored.size // CACHE_LINE)
-
-
 @generated
 def each_feature(k: Builder, offset_type: Type, job: Lookup) -> None:
     whole = Offsets(k, job.batch, offset_type, 0)
@@ -82,6 +77,9 @@ def each_feature(k: Builder, offset_type: Type, job: Lookup) -> None:
     with k.each(job.features, job.feature_count) as feature:
         bags = feature.bags * job.batch_size
         offsets = Offsets(k, job.batch, offset_type, feature.first_bag * job.batch_size)
+        with k.when(job.task_lines == 0):
+            k.call(feature.routine, job, feature, 0, bags)
+            k.continue_()
         start, stop = offsets.extent(0, bags)
         pieces = ((stop - start + bags) * feature.lines // job.task_lines + 1).minimum(bags)
         with tasks.claim(pieces) as piece:
@@ -97,7 +95,7 @@ class _Task:
         self.sample_weights = job.batch.sample_weights
         self.table = Matrix(feature.table, spec.width, spec.format)
         self.out = Matrix(job.out.view(spec.out.stored) + feature.out_start, feature.out_stride, spec.out)
-        self.ahead = max(2, min(32, LINES_AHEAD // lines(spec.width, spec.format)))
+        self.ahead = rows_ahead(lines(spec.width, spec.format))
 
     def row_or_continue(self, position: Value, tile: Tile) -> Value:
         self.table[self.ids.peek(position + self.ahead)].prefetch(tile)  # across the ends of bags
@@ -109,7 +107,7 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
     task = _Task(k, spec, job, feature)
     with task.offsets.bags(first, last) as bag:
         for tile in tiles(k, spec.width):
-            task.out[bag.number + 4].prefetch(tile, write=True)
+            task.out[bag.number + BAGS_AHEAD].prefetch(tile)
             total, count = Accumulator(k, tile), k.variable(0)
             with k.loop(bag.start, bag.stop) as position:
                 row = task.row_or_continue(position, tile)

@@ -12,6 +12,18 @@ from holdall.kernels.cpu.emit import apply
 from holdall.kernels.rows import FP32, RowFormat
 
 CACHE_LINE = 64
+# Cache lines requested ahead of their use. Fewer leave memory idle; more just lengthen the cold start of a task.
+LINES_AHEAD = 128
+
+
+def lines(width: int, format: RowFormat = FP32) -> int:
+    """The cache lines in a row."""
+    return -(-width * format.stored.size // CACHE_LINE)
+
+
+def rows_ahead(lines_a_row: int) -> int:
+    """How far ahead to prefetch."""
+    return max(2, min(48, LINES_AHEAD // lines_a_row))
 
 
 class Span(NamedTuple):
@@ -74,11 +86,12 @@ class Row:
         else:
             self[span] = value
 
-    def prefetch(self, tile: Tile, *, write: bool = False, level: int = 1) -> None:
+    def prefetch(self, tile: Tile) -> None:
+        """Into L2, which can wait on several times as many lines at once as L1."""
         first, size = (self.address + tile.start).view(u8), tile.width * self.format.stored.size
         may_straddle = size % CACHE_LINE and CACHE_LINE % size
         for byte in [*range(0, size, CACHE_LINE), *([size - 1] if may_straddle else [])]:
-            (first + byte).prefetch(write=write, level=level)
+            (first + byte).prefetch(level=2)
 
 
 class Matrix:

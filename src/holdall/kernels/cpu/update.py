@@ -5,10 +5,9 @@ from typing import NamedTuple
 from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, generated, u64
 from holdall.kernels.cpu.emit import emit
 from holdall.kernels.cpu.grouping import DistinctRows, Workspace
-from holdall.kernels.cpu.lookup import LINES_AHEAD, lines
-from holdall.kernels.cpu.matrix import Matrix, RowSum, Span, spans
+from holdall.kernels.cpu.matrix import Matrix, RowSum, Span, lines, rows_ahead, spans
 from holdall.kernels.formula import Expr, Extent
-from holdall.kernels.rows import FP32, RowFormat
+from holdall.kernels.rows import RowFormat
 from holdall.kernels.rules import Rule, trace
 
 
@@ -37,15 +36,14 @@ def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, co
     state = [(variable, getattr(update, f"state{number}")) for number, variable in enumerate(rule.state)]
     per_row = [(variable, address) for variable, address in state if variable.old.extent == Extent.ROW]
     per_element = [(variable, Matrix(at, width)) for variable, at in state if variable.old.extent == Extent.ELEMENT]
-    row_lines = lines(width, spec.format) + len(per_element) * lines(width, FP32) + len(per_row)
-    ahead = max(2, min(32, LINES_AHEAD // row_lines))
+    ahead = rows_ahead(lines(width, spec.format) + len(per_element) * lines(width) + len(per_row))
 
     with k.loop(count) as number:
         later = rows.peek(number + ahead).row
         for matrix in [weights, *(matrix for _, matrix in per_element)]:
-            matrix[later].prefetch(rows.first_tile, write=True)
+            matrix[later].prefetch(rows.first_tile)
         for _, address in per_row:
-            (address + later).prefetch(write=True)
+            (address + later).prefetch(level=2)
 
         row = rows.sum_gradient(number, into=rows.scratch)
         known = constants | {variable.old: address[row] for variable, address in per_row}
