@@ -10,6 +10,13 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str  # as LLVM spells them: "+avx2,-avx512f"
+    lanes: int  # how many f32 a vector holds
+
+    @staticmethod
+    def of(triple: str, cpu: str, features: str) -> "Target":
+        """With vectors as wide as the features allow."""
+        names = features.split(",")
+        return Target(triple, cpu, features, 16 if "+avx512f" in names else 8 if "+avx" in names else 4)
 
     @staticmethod
     @cache
@@ -20,7 +27,7 @@ class Target(NamedTuple):
             features = binding.get_host_cpu_features().flatten()
         except RuntimeError:  # some systems do not tell; the CPU's name then implies them
             features = ""
-        return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+        return Target.of(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -28,11 +35,6 @@ class Target(NamedTuple):
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
-
-    @property
-    def lanes(self) -> int:
-        """How many f32 a vector register holds."""
-        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
     @property
     def registers(self) -> int:

@@ -49,6 +49,8 @@ def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.Modul
     for config in configs:
         if not config.name or "." in config.name:
             raise InputError(f"a table needs a name with no dot in it, not {config.name!r}")
+        if config.name in vars(tables):
+            raise InputError(f"torch keeps the name {config.name!r} for itself: give the table another")
         if config.name in tables:
             raise InputError(f"two tables are named {config.name!r}")
         if config.data_type not in TRAINABLE:

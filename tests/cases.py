@@ -1,0 +1,101 @@
+"""Random collections with batches for them, and the float64 answers."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from hypothesis import strategies as st
+
+import holdall
+from tests import reference
+
+seeds = st.integers(0, 2**32)
+
+# Settings under which each optimizer moves a row by a good share of its size, and is well conditioned.
+_ADAM = {"lr": 0.1, "eps": 1e-2, "betas": (0.8, 0.9)}
+OPTIMIZERS = {
+    "SGD": {"lr": 0.1},
+    "Adagrad": {"lr": 0.1, "eps": 1e-2},
+    "RowWiseAdagrad": {"lr": 0.1, "eps": 1e-2},
+    "Adam": _ADAM,
+    "AdamW": _ADAM | {"weight_decay": 0.1},
+    "PartialRowWiseAdam": _ADAM,
+    "Lamb": _ADAM,
+    "PartialRowWiseLamb": _ADAM,
+    "Lars": {"lr": 0.5, "momentum": 0.9, "eta": 0.1},
+}
+
+
+def config(name, rows=10, width=4, **options):
+    return holdall.EmbeddingBagConfig(rows, width, name, weight_init_min=-1.0, weight_init_max=1.0, **options)
+
+
+def jagged(weights=None, **bags):
+    return holdall.KeyedJaggedTensor.from_lists(bags, weights)
+
+
+def weights_of(module):
+    return [parameter.detach().clone() for parameter in module.parameters()]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@dataclass
+class Case:
+    configs: list
+    weighted: bool
+    random: random.Random
+
+    @staticmethod
+    def draw(seed, widths, data_type="FP32", pooling=None, weighted=None):
+        """Up to three tables, with features that share a table and keys that several tables read."""
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        configs = [
+            config(
+                f"t{number}",
+                rng.choice([1, 3, 20]),
+                rng.choice(widths),
+                data_type=data_type,
+                feature_names=rng.sample("abcd", rng.randint(1, 2)),
+                pooling=pooling or rng.choice(["SUM", "MEAN"]),
+            )
+            for number in range(rng.randint(1, 3))
+        ]
+        return Case(configs, rng.random() < 0.5 if weighted is None else weighted, rng)
+
+    def bags(self):
+        """Lists of ids for every key, an unread one included, in a new order."""
+        rng, samples = self.random, self.random.choice([0, 1, 2, 5, 9])
+        rows = {
+            key: min((each.num_embeddings for each in self.configs if key in each.feature_names), default=99)
+            for key in rng.sample("abcde", 5)
+        }
+        return {
+            key: [[rng.randrange(count) for _ in range(rng.choice([0, 1, 1, 2, 6]))] for _ in range(samples)]
+            for key, count in rows.items()
+        }
+
+    def batch(self, bags):
+        """A batch of those lists, with ids of either type, and lengths or offsets of either type."""
+        plain, choose = jagged(**bags), self.random.choice
+        name, cuts = choose([("lengths", plain.lengths()), ("offsets", plain.offsets())])
+        ids, cuts = (each.to(choose([torch.int32, torch.int64])) for each in (plain.values(), cuts))
+        return holdall.KeyedJaggedTensor(plain.keys(), ids, torch.randn(len(ids), requires_grad=True), **{name: cuts})
+
+    def expected(self, tables, bags, sample_weights):
+        counts = [sum(map(len, lists)) for lists in bags.values()]
+        weights = dict(zip(bags, sample_weights.split(counts), strict=True))
+        return torch.cat(
+            [
+                reference.pool(table, bags[key], each.pooling.name.lower(), weights[key] if self.weighted else None)
+                for each, table in zip(self.configs, tables, strict=True)
+                for key in each.feature_names
+            ],
+            dim=1,
+        )
+
+    def touched(self, bags):
+        return [[id for key in each.feature_names for bag in bags[key] for id in bag] for each in self.configs]

@@ -1,0 +1,106 @@
+"""Each test starts real processes, since the cache exists to serve the next one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import sys
+from holdall.codegen import Builder, Job, Number, Target, generated, i64, targeting
+
+class Box(Job):
+    number = Number(i64)
+
+@generated
+def multiply(k: Builder, factor: int, job: Box) -> None:
+    job.number *= factor
+
+box = Box.new(number=7)
+with targeting(Target.host()._replace(features="") if "plain" in sys.argv else Target.host()):
+    multiply.compiled(int(sys.argv[1])).launch(box)
+print(box.number)
+"""
+
+
+class Program:
+    def __init__(self, folder):
+        self.file, self.cache = folder / "program.py", folder / "cache" / "kernels"
+        self.file.write_text(PROGRAM)
+        self.environment = os.environ | {"HOLDALL_CACHE_DIR": str(self.cache.parent), "HOLDALL_DEBUG": "1"}
+
+    def start(self, *arguments):
+        command = [sys.executable, self.file, *(arguments or ["6"])]
+        return subprocess.Popen(
+            command, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+
+    def run(self, *arguments):
+        """The result, and whether it had to be compiled."""
+        out, self.log = self.start(*arguments).communicate()
+        return int(out), "multiply compiled in" in self.log
+
+
+@pytest.fixture
+def program(tmp_path):
+    return Program(tmp_path)
+
+
+def test_a_second_process_compiles_only_what_differs(program):
+    assert program.run() == (42, True)
+    assert program.run() == (42, False)
+    assert program.run("5") == (35, True)
+    assert program.run("6", "plain") == (42, True)
+    program.file.write_text(PROGRAM.replace("*= factor", "+= factor"))
+    assert program.run() == (13, True)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda entry: b"", lambda entry: entry[:-9], lambda entry: entry[:99] + b"?" + entry[100:]]
+)
+def test_a_damaged_entry_is_compiled_again_and_mended(program, damage):
+    program.run()
+    (entry,) = program.cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert program.run() == (42, True)
+    assert program.run() == (42, False)
+
+
+def test_an_entry_under_anothers_name_is_not_run(program):
+    program.run("5")
+    (five,) = program.cache.iterdir()
+    program.run("6")
+    (six,) = set(program.cache.iterdir()) - {five}
+    six.write_bytes(five.read_bytes())
+    assert program.run("6") == (42, True)
+
+
+def test_a_home_that_cannot_be_written_costs_a_compilation(program):
+    del program.environment["HOLDALL_CACHE_DIR"]
+    program.environment |= {"HOME": str(program.file), "XDG_CACHE_HOME": ""}  # not even root can make a folder there
+    assert program.run() == program.run() == (42, True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="permission bits are POSIX's")
+def test_the_cache_is_private_and_ignored_if_it_is_not(program):
+    program.run()
+    assert [path.stat().st_mode & 0o777 for path in (program.cache, *program.cache.iterdir())] == [0o700, 0o600]
+    program.cache.chmod(0o777)
+    assert program.run() == (42, True)
+
+
+def test_processes_can_fill_one_cache_at_once(program):
+    processes = [program.start() for _ in range(4)]
+    assert [process.communicate()[0] for process in processes] == ["42\n"] * 4
+    assert len([*program.cache.iterdir()]) == 1
+    assert program.run() == (42, False)
+
+
+def test_debug_levels_climb_to_assembly(program):
+    shown = []
+    for level in "0123":
+        program.environment["HOLDALL_DEBUG"] = level
+        program.run()
+        shown.append([text in program.log for text in (" ms: 6", "define void @multiply", ".globl")])
+    assert shown == [[False] * 3, [True, False, False], [True, True, False], [True] * 3]

@@ -1,0 +1,42 @@
+"""Every family of kernels compiles for other machines, and needs nothing from a runtime library."""
+
+import re
+
+import pytest
+
+from holdall.codegen import Target, i32, i64, llvm
+from holdall.kernels import rules
+from holdall.kernels.cpu import grouping, hashing, initialize, lookup, reduce, update
+from holdall.kernels.rows import BF16, FP16
+
+TARGETS = [
+    Target.of("x86_64-unknown-linux-gnu", "x86-64", ""),
+    Target.of("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma,+f16c"),
+    Target.of("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    Target.of("arm64-apple-darwin", "apple-m1", "+neon"),
+]
+LAMB = rules.Rule(rules.lamb, frozenset({"max_norm"}))
+KERNELS = [
+    (lookup.each_feature, i32),
+    (lookup.pool, lookup.Spec(19, FP16, "mean", True, i32, i64, BF16)),
+    (lookup.pool_maximum, lookup.Spec(19, BF16, "max", False, i64, i32, FP16)),
+    (lookup.sample_weight_gradient, lookup.Spec(19, FP16, "mean", True, i32, i64, BF16)),
+    (grouping.scatter, None),
+    (grouping.gather, None),
+    (update.update_rows, update.Spec(7, FP16, LAMB, True)),
+    (update.update_rows, update.Spec(7, BF16, LAMB, True)),
+    (reduce.list_rows, 19),
+    (reduce.sum_squares, 19),
+    (initialize.fill_uniform, FP16),
+    (hashing.hash_strings, None),
+]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.triple)
+def test_objects_call_nothing_but_memset(target):
+    called = set()
+    for family, spec in KERNELS:
+        assembly = llvm.Module(family.ir(spec, target), target).assembly()
+        assert family.name in assembly
+        called |= {*re.findall(r"^\s+(?:callq?\s+\*?|bl\s+)_?([a-z_]\w+)", assembly, re.MULTILINE)}
+    assert called <= {"memset", "bzero"}

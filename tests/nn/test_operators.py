@@ -1,0 +1,166 @@
+"""The lookup under torch's tracers."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+import holdall
+from holdall import KeyedJaggedTensor
+from holdall.nn import operators
+from holdall.nn.embeddings import _renormalize
+from holdall.nn.lazy_gradient import LazyGradient
+from holdall.nn.plan import Feature, Recipe
+from tests.cases import assert_same, config
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def batch_of(samples):
+    lengths = torch.randint(4, (2 * samples,))
+    count = int(lengths.sum())
+    return KeyedJaggedTensor(["a", "b"], torch.randint(10, (count,)), torch.randn(count), lengths)
+
+
+class Dlrm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        tables = holdall.EmbeddingBagCollection([config("b"), config("a", pooling="MEAN")], True, out_of_range="skip")
+        self.model = holdall.models.DLRM(tables, 1, [4], [5, 1])
+
+    def forward(self, batch):
+        return self.model(batch.lengths()[: batch.stride(), None].float(), batch)
+
+
+class Sequences(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = holdall.EmbeddingCollection([config("b", width=3), config("a")])
+
+    def forward(self, batch):
+        return torch.cat([each.to_padded_dense(2) for each in self.tables(batch).values()], dim=2)
+
+
+class Namesakes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag, self.each = (
+            holdall.EmbeddingBag(10, 4, mode="max", padding_idx=2),
+            holdall.Embedding(10, 4, max_norm=1.0),
+        )
+
+    def forward(self, batch):
+        return torch.cat([self.bag(batch.values(), batch.offsets()[:-1]), self.each(batch.values())])
+
+
+class Batched(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pooled = holdall.BatchedEmbeddingBags([(10, 4)], [0, 0])
+        self.unpooled = holdall.BatchedEmbeddingBags([(10, 8), (10, 8)], pooling_mode="NONE")
+
+    def forward(self, batch):
+        arguments = batch.values(), batch.offsets()
+        return torch.cat([self.pooled(*arguments, batch.weights()), self.unpooled(*arguments)])
+
+
+MODELS = [Dlrm, Sequences, Namesakes, Batched]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_training_pass_matches_eager_at_any_batch_size(kind, backend):
+    torch.manual_seed(0)
+    eager = kind()
+    twin, counter = copy.deepcopy(eager), CompileCounterWithBackend(backend)
+    compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend=counter)
+    for samples in (7, 12, 30):
+        batch = batch_of(samples)
+        outputs = compiled(batch), eager(batch)
+        torch.testing.assert_close(*outputs)
+        torch.autograd.backward(outputs, [torch.randn_like(outputs[0])] * 2)
+    for ours, expected in zip(twin.parameters(), eager.parameters(), strict=True):
+        assert type(ours.grad) is type(expected.grad)
+        torch.testing.assert_close(ours.grad, expected.grad)
+    assert counter.frame_count == 1
+
+
+def test_compiled_code_serves_other_models_without_being_traced_again():
+    counter, batch = CompileCounterWithBackend("aot_eager"), batch_of(5)
+    for _ in range(3):
+        model = Dlrm()
+        torch.compile(model, fullgraph=True, backend=counter)(batch).sum().backward()
+        assert isinstance(next(model.parameters()).grad, LazyGradient)
+    assert counter.frame_count == 1
+
+
+def test_weights_that_are_swapped_in_get_their_own_gradient():
+    model, batch = Batched(), batch_of(5)
+    others = {name: torch.randn_like(each, requires_grad=True) for name, each in model.named_parameters()}
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, (batch,)).square().sum()
+
+    torch.compile(loss, fullgraph=True, backend="aot_eager")(others).backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(
+        [each.grad for each in others.values()], torch.autograd.grad(loss(others), [*others.values()])
+    )
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_at_one_batch_size_and_run_at_another(kind, strict, tmp_path):
+    torch.manual_seed(0)
+    model, example, shapes = kind(), batch_of(10), torch.export.ShapesCollection()
+    for tensor in tree_leaves(example):
+        shapes[tensor] = (torch.export.Dim.DYNAMIC,)
+    torch.export.save(
+        torch.export.export(model, (example,), dynamic_shapes=shapes, strict=strict), tmp_path / "model.pt2"
+    )
+    loaded, batch = torch.export.load(tmp_path / "model.pt2").module(), batch_of(100)
+    torch.testing.assert_close(loaded(batch), model(batch))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, ids: make_fx(module)(ids),
+        torch.jit.trace,
+        lambda module, ids: torch.fx.symbolic_trace(torch.nn.Sequential(module)),
+    ],
+)
+def test_other_tracers_record_the_lookup_and_not_its_result(trace):
+    module, ids = holdall.Embedding(10, 4), torch.tensor([[7, 8]])
+    assert_same(trace(module, torch.tensor([[1, 2]]))(ids), module.weight[ids])
+
+
+@pytest.mark.parametrize(
+    ("pooling", "weighted", "bags_per_key"), [("sum", True, None), ("mean", True, [1, 3]), ("max", False, None)]
+)
+def test_opcheck(pooling, weighted, bags_per_key):
+    tables = [torch.randn(10, 4, requires_grad=True), torch.randn(6, 3, dtype=torch.float16, requires_grad=True)]
+    ids, offsets = torch.tensor([1, 1, 5, 2, 0]), torch.tensor([0, 2, 2, 3, 5], dtype=torch.int32)
+    recipe = Recipe(["x", "y"], [Feature("b", 0, pooling), Feature("a", 1, pooling)]).text()
+    weights, settings = torch.randn(5) if weighted else None, (bags_per_key, recipe, json.dumps(["a", "b"]))
+    trained = weights.clone().requires_grad_() if weighted else None
+    checks = [torch.library.opcheck(operators.lookup, (tables, [], ids, offsets, trained, *settings))]
+
+    tables, batch = [table.detach() for table in tables], (ids, offsets, weights, *settings)
+    pooled, winners, _ = operators.lookup(tables, [], *batch)
+    arguments = pooled, winners, [10, 4, 6, 3], *batch
+    checks.append(torch.library.opcheck(operators.dense_gradients, ([0, 1], *arguments)))
+    checks.append(torch.library.opcheck(operators.stash_gradients, ([torch.zeros(())] * 2, 0, *arguments)))
+    checks.append(torch.library.opcheck(_renormalize, (tables[0], ids, 1.0, 2.0, "x")))
+    checks.append(torch.library.opcheck(torch.ops.holdall.checked_offsets.default, (offsets, 5)))
+    if weighted:
+        checks.append(torch.library.opcheck(operators.sample_weight_gradient, (pooled, tables, *batch)))
+    assert {outcome for check in checks for outcome in check.values()} == {"SUCCESS"}

@@ -1,0 +1,332 @@
+"""The ordinary training loop, eager and compiled, against the same loop on dense gradients."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import holdall
+from holdall.nn.lazy_gradient import LazyGradient
+from holdall.nn.row_gradient import RowGradient
+from tests.cases import config, jagged
+
+BATCHES = [
+    jagged(a=[[1, 1, 3], [], [7]], b=[[2], [2, 4], [0]]),
+    jagged(a=[[3], [5, 6], [1]], b=[[], [9, 2, 2], [4]]),
+]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = holdall.EmbeddingBagCollection([config("a"), config("b", pooling="MEAN")])
+        self.top = nn.Linear(8, 1)
+        self.shift = nn.Parameter(torch.zeros(24))  # its gradient is a view of the lookup's
+
+    def pool(self, batch):
+        return self.tables(batch).values()
+
+    def forward(self, *batches, checkpointed=None):
+        """One lookup for each batch."""
+
+        def loss(shift, batch):
+            return (self.top(self.pool(batch) + shift.view(3, 8)).float() - 1).square().sum()
+
+        if checkpointed is None:
+            return sum(loss(self.shift, batch) for batch in batches)
+        return sum(checkpoint(loss, self.shift, batch, use_reentrant=checkpointed) for batch in batches)
+
+    def table(self, name):
+        return self.tables.embedding_bags[name].weight
+
+
+class DenseModel(Model):
+    def pool(self, batch):
+        parts = [
+            nn.functional.embedding_bag(batch[key].values(), self.table(key), batch[key].offsets()[:-1], mode=mode)
+            for key, mode in (("a", "sum"), ("b", "mean"))
+        ]
+        return torch.cat(parts, dim=1)
+
+
+def one_step(model, run, optimizer):
+    run(BATCHES[0]).backward()
+
+
+def accumulation(model, run, optimizer):
+    for batch in BATCHES:
+        (run(batch) / 2).backward()
+
+
+def looked_up_twice(model, run, optimizer):
+    run(*BATCHES).backward()
+
+
+def the_same_lookup_twice(model, run, optimizer):
+    run(BATCHES[0], BATCHES[0]).backward()
+
+
+def two_calls_in_one_loss(model, run, optimizer):
+    (run(BATCHES[0]) + 3 * run(BATCHES[1])).backward()
+
+
+def two_losses_of_one_call(model, run, optimizer):
+    loss = run(BATCHES[0])
+    loss.backward(retain_graph=True)
+    loss.sqrt().backward()
+
+
+def clipping(model, run, optimizer):
+    norms = []
+    for options in ({}, {"foreach": True}, {"norm_type": torch.inf}, {"norm_type": 1}):
+        run(*BATCHES).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, **options))
+    return [*norms, holdall.optim.clip_grad_norm_(model.parameters(), 0.1)]
+
+
+def autocast(model, run, optimizer):
+    with torch.autocast("cpu"):
+        loss = run(BATCHES[0])
+    loss.backward()
+
+
+def grad_scaler(model, run, optimizer):
+    scaler, scales = torch.amp.GradScaler("cpu", init_scale=1024.0), []
+    for factor in (1.0, torch.inf, 1.0):
+        scaler.scale(run(BATCHES[0]) * factor).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+        optimizer.zero_grad()
+    assert scales == [1024, 512, 512]
+
+
+def overflow_in_a_table_alone(model, run, optimizer):
+    scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+    scaler.scale(run(BATCHES[0])).backward()
+    model.table("b").grad.mul_(1e30).mul_(1e30)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    assert scaler.get_scale() == 0.5
+
+
+def zero_grad(model, run, optimizer):
+    for owner in (model, optimizer):
+        for set_to_none in (True, False):
+            run(BATCHES[1]).backward()
+            owner.zero_grad(set_to_none=set_to_none)
+    run(BATCHES[0]).backward()
+
+
+def autograd_grad(model, run, optimizer):
+    torch.autograd.grad(run(BATCHES[1]), [model.top.weight])  # must leave nothing behind for the tables
+    (of_b,) = torch.autograd.grad(run(BATCHES[0]), [model.table("b")])
+    assert all(parameter.grad is None for parameter in model.parameters())
+    run(BATCHES[0]).backward(inputs=[model.table("a")])
+    assert model.table("b").grad is None
+    model.table("b").grad = of_b
+
+
+def checkpointing(model, run, optimizer):
+    run(*BATCHES, checkpointed=False).backward()
+
+
+def reentrant_checkpointing(model, run, optimizer):
+    run(*BATCHES, checkpointed=True).backward()
+
+
+def frozen_then_thawed(model, run, optimizer):
+    model.table("a").requires_grad_(False)
+    run(BATCHES[0]).backward()
+    assert model.table("a").grad is None
+    model.table("a").requires_grad_(True)
+    run(BATCHES[1]).backward()
+
+
+def pretrained_rows(model, run, optimizer):
+    with torch.no_grad():
+        model.table("a")[:5] = torch.arange(4.0)
+    run(BATCHES[0]).backward()
+
+
+def ids_changed_before_the_step(model, run, optimizer):
+    batch = copy.deepcopy(BATCHES[0])
+    run(batch).backward()
+    batch.values().fill_(10**9)
+    batch.offsets().zero_()
+
+
+def hooks(model, run, optimizer):
+    seen = []
+    handles = [
+        model.table("a").register_hook(lambda gradient: gradient * 2),
+        model.table("b").register_hook(seen.append),
+    ]
+    run(BATCHES[0]).backward()
+    model.table("b").grad.data.div_(4)
+    for handle in handles:
+        handle.remove()
+    return [gradient.norm() for gradient in seen]
+
+
+def weights_in_the_loss(model, run, optimizer):
+    (run(BATCHES[0]) + model.table("a").square().sum()).backward()
+    run(BATCHES[1]).backward()
+
+
+def gradient_edited_in_place(model, run, optimizer):
+    run(BATCHES[0]).backward()
+    model.table("a").grad[1] = 0
+    model.table("b").grad.data = model.table("b").grad.data.clamp(min=0)
+    run(BATCHES[1]).backward()
+    nn.utils.clip_grad_value_(model.parameters(), 0.3)
+
+
+STAYS_LAZY = [
+    one_step, accumulation, looked_up_twice, the_same_lookup_twice, two_calls_in_one_loss, two_losses_of_one_call,
+    clipping, autocast, grad_scaler, overflow_in_a_table_alone, zero_grad, autograd_grad, checkpointing,
+    reentrant_checkpointing, frozen_then_thawed, pretrained_rows, ids_changed_before_the_step, hooks,
+]  # fmt: skip
+
+
+def train(kind, scenario, optimizer, backend=None):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    model = kind()
+    run, optimizer = (
+        torch.compile(model, fullgraph=True, backend=backend) if backend else model,
+        optimizer(model.parameters()),
+    )
+    results = []
+    for _ in range(2):
+        results.append(scenario(model, run, optimizer))
+        optimizer.step()
+        optimizer.zero_grad()
+    return results, [*model.parameters()]
+
+
+def adagrad(package):
+    return lambda parameters: package.optim.Adagrad(parameters, lr=0.1, eps=1.0)  # with this eps, scale matters
+
+
+@pytest.fixture
+def no_dense_gradient(monkeypatch):
+    monkeypatch.setattr(RowGradient, "to_dense", lambda *_: pytest.fail("a table-sized gradient was made"))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("scenario", STAYS_LAZY)
+def test_with_no_table_sized_gradient(scenario, backend, no_dense_gradient):
+    with torch._functorch.config.patch(donated_buffer=False):  # torch's own condition for retain_graph
+        actual = train(Model, scenario, adagrad(holdall), backend)
+    torch.testing.assert_close(actual, train(DenseModel, scenario, adagrad(torch)))
+
+
+@pytest.mark.parametrize("scenario", [the_same_lookup_twice, clipping, autograd_grad, checkpointing])
+def test_under_inductor(scenario, no_dense_gradient):
+    actual = train(Model, scenario, adagrad(holdall), "inductor")
+    torch.testing.assert_close(actual, train(DenseModel, scenario, adagrad(torch)))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("scenario", [weights_in_the_loss, gradient_edited_in_place])
+def test_where_the_gradient_must_turn_dense(scenario, backend):
+    actual = train(Model, scenario, adagrad(holdall), backend)
+    torch.testing.assert_close(actual, train(DenseModel, scenario, adagrad(torch)))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SGD", {"momentum": 0.9}), ("AdamW", {}), ("Adam", {"foreach": True}), ("Adam", {"fused": True})],
+    ids=str,
+)
+def test_stock_optimizers(name, options, backend):
+    def optimizer(parameters):
+        return getattr(torch.optim, name)(parameters, lr=0.01, **options)
+
+    torch.testing.assert_close(
+        train(Model, accumulation, optimizer, backend), train(DenseModel, accumulation, optimizer)
+    )
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, holdall.optim.Adam])
+def test_sparse_gradients(optimizer, backend):
+    torch.compiler.reset()
+    theirs = nn.EmbeddingBag(10, 4, sparse=True)
+    ours = holdall.convert(copy.deepcopy(theirs))
+    run = torch.compile(ours, fullgraph=True, backend=backend) if backend else ours
+    optimizers = optimizer(ours.parameters(), lr=0.1), torch.optim.SparseAdam(theirs.parameters(), lr=0.1)
+    for ids in ([[1, 1], [3, 4]], [[4, 5], [6, 6]]):
+        for module in (run, theirs, run, theirs):
+            module(torch.tensor(ids)).square().sum().backward()
+        assert ours.weight.grad.is_sparse
+        torch.testing.assert_close(
+            holdall.optim.clip_grad_norm_(ours.weight, 1e9), theirs.weight.grad.to_dense().norm()
+        )
+        for each in optimizers:
+            each.step()
+            each.zero_grad()
+    torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+def test_a_lazy_gradient_reads_as_its_dense_tensor(tmp_path):
+    model = Model()
+    model(BATCHES[0]).backward()
+    gradient = model.table("a").grad
+    dense = gradient.to_dense()
+    torch.save(gradient, tmp_path / "gradient.pt")
+    assert (type(gradient), type(dense), repr(gradient)) == (
+        LazyGradient,
+        torch.Tensor,
+        "LazyGradient(size=(10, 4), ids=4)",
+    )
+    assert gradient.tolist() == dense.tolist() == torch.load(tmp_path / "gradient.pt").tolist()
+    for read in (
+        torch.abs,
+        torch.sum,
+        torch.neg,
+        copy.deepcopy,
+        lambda g: g * torch.inf,
+        lambda g: g.norm(dim=1),
+        lambda g: g + 1,
+    ):
+        torch.testing.assert_close(read(gradient), read(dense), equal_nan=True)
+    assert gradient.is_lazy
+    assert (gradient.numpy() == dense.numpy()).all()
+
+
+def test_looking_at_a_gradient_does_not_change_which_rows_move():
+    def decayed(look):
+        torch.manual_seed(0)
+        model = Model()
+        (model(BATCHES[0]) * 0).backward()
+        look(model.table("a").grad)
+        holdall.optim.SGD(model.parameters(), lr=1.0, weight_decay=0.5).step()
+        return model.table("a")
+
+    torch.testing.assert_close(decayed(lambda gradient: gradient[0]), decayed(lambda gradient: None))
+
+
+def test_the_output_gradient_may_be_reused_before_the_step():
+    model, gradient = Model(), torch.ones(3, 8)
+    model.pool(BATCHES[0]).backward(gradient)
+    gradient.zero_()
+    assert model.table("a").grad.to_dense()[1].tolist() == [2] * 4
+
+
+def test_a_step_between_forward_and_backward_is_noticed_where_it_matters():
+    tables = holdall.EmbeddingBagCollection([config("a")], is_weighted=True)
+    batch = jagged({"a": [[2.0]]}, a=[[1]])
+    batch.weights().requires_grad_()
+    first, second = tables(batch).values().sum(), tables(batch).values().sum()
+    first.backward()
+    holdall.optim.SGD(tables.parameters()).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        second.backward()

@@ -1,0 +1,195 @@
+"""The optimizers as torch optimizers: groups, schedulers, state and errors."""
+
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import holdall
+from holdall import HoldallError, optim
+from holdall.codegen import Generated
+from tests.cases import OPTIMIZERS, assert_same, weights_of
+from tests.optim.test_loop import BATCHES, Model
+
+
+def train(model, optimizer, steps=2):
+    for step in range(steps):
+        model(BATCHES[step % 2]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checkpoint_resumes_bit_for_bit(name, dtype):
+    model = Model()
+    model.tables.to(dtype)
+    optimizer = getattr(optim, name)(model.parameters(), **OPTIMIZERS[name] | {"weight_decay": 0.05, "seed": 7})
+    train(model, optimizer)
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+
+    twin = copy.deepcopy(model)
+    resumed = getattr(optim, name)(twin.parameters())
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert resumed.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+    train(model, optimizer)
+    train(twin, resumed)
+    assert_same(weights_of(twin), weights_of(model))
+    assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+def test_loaded_state_is_a_copy_and_may_be_torchs_own():
+    model = Model()
+    theirs, ours = torch.optim.Adam(model.parameters(), lr=0.3), optim.Adam(model.parameters())
+    train(model, theirs)
+    before = copy.deepcopy(theirs.state_dict()["state"])
+    ours.load_state_dict(theirs.state_dict())
+    train(model, ours)
+    assert (ours.get_learning_rate(), ours.state[model.table("a")]["step"]) == (0.3, 4)
+    assert_same(theirs.state_dict()["state"], before)
+
+
+def test_state_of_another_shape_stops_the_step_before_anything_changes():
+    model = Model()
+    elementwise, row_wise = optim.Adagrad(model.parameters()), optim.RowWiseAdagrad(model.parameters())
+    train(model, elementwise)
+    row_wise.load_state_dict(elementwise.state_dict())
+    before = weights_of(model)
+    with pytest.raises(HoldallError, match=r"'sum' of table 'a' is .*\(10, 4\).* needs .*\(10,\)"):
+        train(model, row_wise)
+    assert_same(weights_of(model), before)
+
+
+def test_groups_have_their_own_settings_and_one_rate_has_one_home():
+    model = Model()
+    optimizer = optim.SGD([{"params": [model.table("a")]}, {"params": [model.table("b")], "lr": 0.0}], lr=0.5)
+    before = weights_of(model.tables)
+    model(BATCHES[0]).backward()
+    optimizer.step()
+    torch.testing.assert_close(
+        weights_of(model.tables), [before[0] - 0.5 * model.table("a").grad.to_dense(), before[1]]
+    )
+    with pytest.raises(HoldallError, match="different learning rates"):
+        optimizer.get_learning_rate()
+    optimizer.set_learning_rate(0.25)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.25, 0.25]
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.step()
+    scheduler.step()
+    assert optimizer.get_learning_rate() == 0.125
+
+
+def test_a_thousand_learning_rates_compile_nothing_again(monkeypatch):
+    torch.compiler.reset()
+    model, counter = Model(), CompileCounterWithBackend("aot_eager")
+    optimizer = optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=1002)
+    run, step, rates = (
+        torch.compile(model, fullgraph=True, backend=counter),
+        torch.compile(optimizer.step, backend=counter),
+        set(),
+    )
+    for number in range(1001):
+        run(BATCHES[0]).backward()
+        step()
+        optimizer.zero_grad()
+        rates.add(optimizer.get_learning_rate())
+        scheduler.step()
+        if number == 0:
+            monkeypatch.setattr(Generated, "_load", lambda *_: pytest.fail("a kernel was compiled"))
+    assert (len(rates), counter.frame_count) == (1001, 1)
+
+
+def test_in_backward_updates_tables_and_leaves_the_rest_to_step():
+    model = Model()
+    twin, first = copy.deepcopy(model), weights_of(model)
+    optimizer = optim.Adam(model.parameters(), in_backward=True)
+    model(*BATCHES).backward()
+    assert [torch.equal(*pair) for pair in zip(weights_of(model), first, strict=True)] == [
+        True,
+        False,
+        False,
+        True,
+        True,
+    ]
+    assert model.table("a").grad is None
+    optimizer.step()
+    twin(*BATCHES).backward()
+    optim.Adam(twin.parameters()).step()
+    assert_same(weights_of(model), weights_of(twin))
+
+    with pytest.raises(HoldallError, match="GradScaler"):
+        (scaler := torch.amp.GradScaler("cpu")).scale(torch.ones(())), scaler.step(optimizer)
+    optim.SGD(model.parameters())  # a newer optimizer takes the tables over
+    model(*BATCHES).backward()
+    assert_same(weights_of(model), weights_of(twin))
+
+
+def test_a_closure_is_called_with_gradients_on():
+    model = Model()
+    before, optimizer = weights_of(model), optim.SGD(model.parameters())
+    with torch.no_grad():
+        assert optimizer.step(lambda: model(BATCHES[0]).backward() or 5) == 5
+    assert not torch.equal(model.table("a"), before[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("SGD", {"lr": -1}, "lr must be at least 0"),
+        ("SGD", {"lr": torch.nan}, "lr must be"),
+        ("SGD", {"lr": "0.1"}, "lr must be"),
+        ("SGD", {"nesterov": True}, "needs a momentum"),
+        ("Adam", {"betas": (0.9, 1.0)}, "beta2 must be at least 0 and below 1"),
+        ("Lamb", {"max_norm": -1}, "max_norm"),
+        ("Lars", {"foreach": True}, "unexpected keyword argument 'foreach'"),
+    ],
+)
+def test_bad_options(name, options, message):
+    with pytest.raises((HoldallError, TypeError), match=message):
+        getattr(optim, name)(Model().parameters(), **options)
+
+
+def test_max_gradient_refuses_a_gradient_that_is_summed_already():
+    model = Model()
+    (model(BATCHES[0]) + model.table("b").sum()).backward()
+    before = weights_of(model)
+    with pytest.raises(HoldallError, match="table 'b' is summed"):
+        optim.SGD(model.parameters(), max_gradient=1.0).step()
+    assert_same(weights_of(model), before)
+
+
+def test_a_sparse_gradient_with_a_bad_row_changes_nothing():
+    model = Model()
+    model(BATCHES[0]).backward()
+    model.table("b").grad = torch.sparse_coo_tensor([[10]], torch.ones(1, 4), (10, 4), check_invariants=False)
+    before = weights_of(model)
+    with pytest.raises(IndexError, match="row 10"):
+        optim.SGD(model.parameters()).step()
+    assert_same(weights_of(model), before)
+
+
+MEMORY = """
+import resource, torch, holdall
+for rows in (1000, 4_000_000):
+    tables = holdall.EmbeddingBagCollection([holdall.EmbeddingBagConfig(rows, 64, "a")])
+    optimizer = holdall.optim.RowWiseAdagrad(tables.parameters())
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for _ in range(3):
+        batch = holdall.KeyedJaggedTensor(["a"], torch.randint(rows, (40_960,)), lengths=torch.full((2048,), 20))
+        tables(batch).values().sum().backward()
+        torch.nn.utils.clip_grad_norm_(tables.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_a_step_of_a_gigabyte_table_needs_memory_for_its_state_and_batch_alone():
+    kilobytes = int(subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, check=True).stdout)
+    assert kilobytes < 16_000 + 16_000
