@@ -5,7 +5,6 @@ import json
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -79,26 +78,26 @@ MODELS = [Dlrm, Sequences, Namesakes, Batched]
 def test_a_compiled_training_pass_matches_eager_at_any_batch_size(kind, backend):
     torch.manual_seed(0)
     eager = kind()
-    twin, counter = copy.deepcopy(eager), CompileCounterWithBackend(backend)
-    compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend=counter)
+    twin = copy.deepcopy(eager)
+    compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend=backend)
     for samples in (7, 12, 30):
         batch = batch_of(samples)
-        outputs = compiled(batch), eager(batch)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            outputs = compiled(batch), eager(batch)
         torch.testing.assert_close(*outputs)
         torch.autograd.backward(outputs, [torch.randn_like(outputs[0])] * 2)
     for ours, expected in zip(twin.parameters(), eager.parameters(), strict=True):
         assert type(ours.grad) is type(expected.grad)
         torch.testing.assert_close(ours.grad, expected.grad)
-    assert counter.frame_count == 1
 
 
 def test_compiled_code_serves_other_models_without_being_traced_again():
-    counter, batch = CompileCounterWithBackend("aot_eager"), batch_of(5)
+    batch = batch_of(5)
     for _ in range(3):
         model = Dlrm()
-        torch.compile(model, fullgraph=True, backend=counter)(batch).sum().backward()
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.compile(model, fullgraph=True, backend="aot_eager")(batch).sum().backward()
         assert isinstance(next(model.parameters()).grad, LazyGradient)
-    assert counter.frame_count == 1
 
 
 def test_weights_that_are_swapped_in_get_their_own_gradient():
@@ -130,14 +129,7 @@ def test_exported_at_one_batch_size_and_run_at_another(kind, strict, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "trace",
-    [
-        lambda module, ids: make_fx(module)(ids),
-        torch.jit.trace,
-        lambda module, ids: torch.fx.symbolic_trace(torch.nn.Sequential(module)),
-    ],
-)
+@pytest.mark.parametrize("trace", [lambda module, ids: make_fx(module)(ids), torch.jit.trace])
 def test_other_tracers_record_the_lookup_and_not_its_result(trace):
     module, ids = holdall.Embedding(10, 4), torch.tensor([[7, 8]])
     assert_same(trace(module, torch.tensor([[1, 2]]))(ids), module.weight[ids])

@@ -330,3 +330,17 @@ def test_a_step_between_forward_and_backward_is_noticed_where_it_matters():
     holdall.optim.SGD(tables.parameters()).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         second.backward()
+
+
+def test_compiled_code_that_reads_the_gradient_gets_its_value():
+    def optimizer(parameters):
+        stock = torch.optim.SGD(parameters, lr=0.01)
+        stock.step = torch.compile(stock.step)
+        return stock
+
+    def norms(model, run, optimizer):
+        run(BATCHES[0]).backward()
+        return torch.compile(lambda table: (table.grad * 2).norm())(model.table("a"))
+
+    expected = train(DenseModel, norms, lambda parameters: torch.optim.SGD(parameters, lr=0.01))
+    torch.testing.assert_close(train(Model, norms, optimizer), expected)

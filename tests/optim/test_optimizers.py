@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import holdall
 from holdall import HoldallError, optim
@@ -85,23 +84,20 @@ def test_groups_have_their_own_settings_and_one_rate_has_one_home():
 
 def test_a_thousand_learning_rates_compile_nothing_again(monkeypatch):
     torch.compiler.reset()
-    model, counter = Model(), CompileCounterWithBackend("aot_eager")
+    model, rates = Model(), set()
     optimizer = optim.Adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=1002)
-    run, step, rates = (
-        torch.compile(model, fullgraph=True, backend=counter),
-        torch.compile(optimizer.step, backend=counter),
-        set(),
-    )
+    run, step = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.compile(optimizer.step)
     for number in range(1001):
-        run(BATCHES[0]).backward()
-        step()
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            run(BATCHES[0]).backward()
+            step()
         optimizer.zero_grad()
         rates.add(optimizer.get_learning_rate())
         scheduler.step()
         if number == 0:
             monkeypatch.setattr(Generated, "_load", lambda *_: pytest.fail("a kernel was compiled"))
-    assert (len(rates), counter.frame_count) == (1001, 1)
+    assert len(rates) == 1001
 
 
 def test_in_backward_updates_tables_and_leaves_the_rest_to_step():

@@ -63,6 +63,8 @@ def stash(anchor: Tensor, gradient: RowGradient, *, sparse: bool) -> None:
 
 def _current_stash() -> _Stash:
     task = torch._C._current_graph_task_id()
+    if task < 0:  # outside a backward pass, as under `opcheck`, no anchor will come to collect
+        return _Stash()
     if (current := _stashes.get(task)) is None:
         current = _stashes[task] = _Stash()
         # The pass owns its stash. What no anchor collects, because the pass failed or was not after that table,

@@ -91,9 +91,6 @@ class LazyGradient(Tensor):
     def data_ptr(self) -> int:
         return self._turn_dense().data_ptr()
 
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._turn_dense().untyped_storage()
-
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._turn_dense().__dlpack__(*args, **kwargs)
 
@@ -132,10 +129,10 @@ def _lazy(*tensors: object) -> bool:
 
 
 def _number(factor: object) -> float | None:
-    """The factor as a plain number, if it is one, and leaves the rows that were not looked up at zero."""
+    """The factor as a plain number, if it is one."""
     if isinstance(factor, Tensor) and factor.numel() == 1 and factor.dim() <= 2 and not factor.is_complex():
         factor = factor.item()
-    return float(factor) if isinstance(factor, int | float) and math.isfinite(factor) else None
+    return float(factor) if isinstance(factor, int | float) else None
 
 
 @_form_of(aten.detach.default, aten.alias.default)
@@ -206,6 +203,7 @@ def _add(self: Any, other: Any, alpha: float = 1) -> Any:
 
 @_form_of(aten.mul_.Tensor, aten.mul_.Scalar)
 def _mul_(self: Any, factor: object) -> Any:
+    """As in a sparse tensor, rows that were not looked up stay zero even if clipping an overflow multiplies by NaN."""
     if not _lazy(self) or (number := _number(factor)) is None:
         return NotImplemented
     self._contents.rows = self._contents.rows.times(number)
@@ -220,12 +218,16 @@ def _div_(self: Any, divisor: object) -> Any:
 @_form_of(aten.mul.Tensor, aten.mul.Scalar)
 def _mul(a: Any, b: Any) -> Any:
     gradient, factor = (a, b) if _lazy(a) else (b, a)
-    return _mul_(_clone(gradient, torch.result_type(a, b)), factor) if _lazy(gradient) else NotImplemented
+    number = _number(factor)
+    if not _lazy(gradient) or number is None or not math.isfinite(number) or getattr(factor, "ndim", 0):
+        return NotImplemented
+    return _mul_(_clone(gradient), number)
 
 
 @_form_of(aten.div.Tensor, aten.div.Scalar)
 def _div(self: Any, divisor: Any) -> Any:
-    return _div_(_clone(self, torch.result_type(self, divisor)), divisor) if _lazy(self) else NotImplemented
+    number = _number(divisor)
+    return _mul(self, 1 / number) if number and not getattr(divisor, "ndim", 0) else NotImplemented
 
 
 @_form_of(aten.neg.default)

@@ -161,7 +161,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             for name, value in self.defaults.items():  # a checkpoint of the torch namesake has fewer options
-                group.setdefault(name, value)
+                if name != "differentiable":  # torch has just put that among the defaults
+                    group.setdefault(name, value)
             in_backward.claim(group["params"], self._update_tables if self._in_backward else None)
 
     @property
