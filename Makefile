@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-long lint bench
+
+demo: .venv/holdall
+	$(BIN)/holdall demo
+
+test: .venv/dev
+	$(BIN)/pytest
+
+test-long: .venv/dev
+	$(BIN)/pytest -m long
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks
+
+.venv/holdall: pyproject.toml requirements/torch.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements/torch.txt --editable .
+	touch $@
+
+.venv/dev: .venv/holdall requirements/dev.txt requirements/peers.txt
+	$(BIN)/pip install --quiet --requirement requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps --requirement requirements/peers.txt
+	touch $@
