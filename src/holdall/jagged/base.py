@@ -1,5 +1,6 @@
 """What both jagged tensors are made of: values, optional weights, and lengths or offsets."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -107,9 +108,7 @@ class Jagged:
     def _row_numbers(self, rows: Tensor | Sequence[int], count: int) -> Tensor:
         numbers = torch.as_tensor(rows, dtype=None if len(rows) else torch.int64, device=self.device())
         _offsets.require_indices("rows", numbers)
-        if not torch.compiler.is_compiling() and len(outside := numbers[(numbers < 0) | (numbers >= count)]):
-            raise InputError(f"cannot select row {int(outside[0])} of {count} rows")
-        return numbers
+        return _offsets.checked_rows(numbers, count)
 
 
 def joined(parts: Sequence[Jagged]) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -117,7 +116,19 @@ def joined(parts: Sequence[Jagged]) -> tuple[Tensor, Tensor | None, Tensor]:
     weights = [part.weights() for part in parts if part.weights_or_none() is not None]
     if weights and len(weights) < len(parts):
         raise InputError("cannot join jagged tensors of which only some have weights")
-    if len({part.values().is_floating_point() for part in parts}) > 1:
-        raise InputError("cannot join integer values with floating-point ones: ids would lose digits")
+    values = [part.values() for part in parts]
+    require_one_kind(values)
     lengths = [part._sound_offsets().diff().to(part.lengths().dtype) for part in parts]
-    return torch.cat([part.values() for part in parts]), torch.cat(weights) if weights else None, torch.cat(lengths)
+    return torch.cat(values), torch.cat(weights) if weights else None, torch.cat(lengths)
+
+
+def require_one_kind(values: Sequence[Tensor]) -> None:
+    if len({each.is_floating_point() for each in values}) > 1:
+        raise InputError("cannot join integer values with floating-point ones: ids would lose digits")
+
+
+def require_distinct(keys: Sequence[str]) -> None:
+    if len(set(keys)) < len(keys):
+        raise InputError(
+            f"the key {Counter(keys).most_common(1)[0][0]!r} appears more than once, so its name is ambiguous"
+        )

@@ -20,6 +20,8 @@ def collate(samples: Sequence[Any]) -> Any:
     - A dict whose values are all lists (or 1-D arrays) of integers becomes a `KeyedJaggedTensor`.
     - Jagged tensors and keyed jagged tensors are joined, sample after sample.
     """
+    if len(samples) == 0:
+        raise InputError("there are no samples to collate")
     first = samples[0]
     if isinstance(first, JaggedTensor):
         return JaggedTensor(*joined(samples))
@@ -51,7 +53,9 @@ def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def _is_id_list(item: object) -> bool:
     if isinstance(item, torch.Tensor | np.ndarray):
         return item.ndim == 1 and (len(item) == 0 or type(item[0].item()) is int)
-    return isinstance(item, list | tuple) and all(isinstance(each, Integral) for each in item)
+    return (
+        isinstance(item, list | tuple) and all(isinstance(id, Integral) for id in item) and bool not in map(type, item)
+    )
 
 
 def _as_list(ids: Any) -> Any:

@@ -1,16 +1,15 @@
 """Rows of uneven length."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.types import Device
 
 from holdall.errors import InputError
-from holdall.jagged.base import Jagged
+from holdall.jagged.base import Jagged, require_one_kind
+from holdall.jagged.columns import arrow_rows, list_rows
 from holdall.jagged.offsets import require_indices
 
 
@@ -43,10 +42,11 @@ class JaggedTensor(Jagged):
     @staticmethod
     def from_dense(values: Sequence[Tensor], weights: Sequence[Tensor] | None = None) -> "JaggedTensor":
         """From one tensor a row."""
-        if not values:
+        if len(values) == 0:
             return JaggedTensor.empty(is_weighted=weights is not None)
         lengths = [len(row) for row in values]
-        _require_same_lengths(lengths, weights)
+        if weights is not None and [len(row) for row in weights] != lengths:
+            raise InputError("each row needs as many weights as it has values")
         return JaggedTensor(
             _cat(values),
             None if weights is None else _cat(weights),
@@ -61,6 +61,8 @@ class JaggedTensor(Jagged):
             raise InputError(
                 f"{lengths.shape[0]} lengths need as many padded rows, not the shape {tuple(values.shape)}"
             )
+        if weights is not None and weights.shape[:2] != values.shape[:2]:
+            raise InputError(f"weights must be padded as the values are, {[*values.shape[:2]]}, not {[*weights.shape]}")
         if not torch.compiler.is_compiling() and len(wrong := ((lengths < 0) | (lengths > values.shape[1])).nonzero()):
             row = int(wrong[0])
             raise InputError(f"row {row} has the length {int(lengths[row])}, but rows are padded to {values.shape[1]}")
@@ -70,28 +72,12 @@ class JaggedTensor(Jagged):
     @staticmethod
     def from_lists(ids: Sequence[Sequence[int]], weights: Sequence[Sequence[float]] | None = None) -> "JaggedTensor":
         """From one list of ids a row."""
-        try:
-            lengths = [len(row) for row in ids]
-            flat = np.fromiter(map(_as_id, chain.from_iterable(ids)), np.int64, sum(lengths))
-        except (TypeError, OverflowError) as error:
-            raise InputError(f"each row must be a list of integers that fit int64: {error}") from None
-        _require_same_lengths(lengths, weights)
-        return JaggedTensor(
-            torch.from_numpy(flat),
-            None if weights is None else torch.tensor([*chain.from_iterable(weights)], dtype=torch.float32),
-            torch.tensor(lengths, dtype=torch.int32),
-        )
+        return _from_rows(list_rows, ids, weights)
 
     @staticmethod
     def from_arrow(ids: Any, weights: Any = None) -> "JaggedTensor":
         """From an Arrow column of integers, or of lists of them. A null row is an empty one."""
-        values, lengths = _arrow_rows(ids, integers=True)
-        if weights is None:
-            return JaggedTensor(values, None, lengths)
-        flat_weights, weight_lengths = _arrow_rows(weights, integers=False)
-        if not torch.equal(lengths, weight_lengths):
-            raise InputError("each row needs as many weights as it has ids")
-        return JaggedTensor(values, flat_weights, lengths)
+        return _from_rows(arrow_rows, ids, weights)
 
     def to_dense(self) -> list[Tensor]:
         """One tensor a row."""
@@ -129,42 +115,17 @@ class JaggedTensor(Jagged):
         return with_padding[positions.where(positions < offsets[1:, None], flat.shape[0])]
 
 
-def _as_id(item: Any) -> int:
-    if not hasattr(item, "__index__"):
-        raise TypeError(f"found {item!r}")
-    return int(item.__index__())
-
-
 def _cat(rows: Sequence[Tensor]) -> Tensor:
-    return torch.cat([row for row in rows if len(row)] or [rows[0]])  # `torch.tensor([])` would turn ids into floats
+    filled = [row for row in rows if len(row)]  # `torch.tensor([])` would turn ids into floats
+    require_one_kind(filled)
+    return torch.cat(filled or [rows[0]])
 
 
-def _require_same_lengths(lengths: list[int], weights: Sequence[Any] | None) -> None:
-    if weights is not None and [len(row) for row in weights] != lengths:
-        raise InputError("each row needs as many weights as it has values")
-
-
-def _arrow_rows(column: Any, *, integers: bool) -> tuple[Tensor, Tensor]:
-    """A column's numbers, copied out flat, and the count in each row."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    if pa.types.is_nested(column.type) and hasattr(column.type, "value_type"):
-        flat, lengths = pc.list_flatten(column), pc.list_value_length(column).fill_null(0)
-    else:
-        flat, lengths = column.drop_null(), column.is_valid()
-    if not (
-        pa.types.is_integer(flat.type)
-        or pa.types.is_null(flat.type)
-        or (not integers and pa.types.is_floating(flat.type))
-    ):
-        raise InputError(
-            f"expected a column of {'integers' if integers else 'numbers'}, or lists of them, not {column.type}"
-        )
-    if flat.null_count:
-        raise InputError("a list holds a null: leave it out of the list")
-    try:
-        flat = flat.cast(pa.int64()) if integers else flat.cast(pa.float32(), safe=False)
-    except pa.ArrowInvalid as error:
-        raise InputError(f"ids must fit int64: {error}") from None
-    return torch.from_numpy(np.array(flat)), torch.from_numpy(np.array(lengths.cast(pa.int32())))
+def _from_rows(flatten: Callable[..., tuple[Tensor, Tensor]], ids: Any, weights: Any) -> JaggedTensor:
+    values, lengths = flatten(ids, integers=True)
+    if weights is None:
+        return JaggedTensor(values, None, lengths)
+    flat_weights, weight_lengths = flatten(weights, integers=False)
+    if not torch.equal(lengths, weight_lengths):
+        raise InputError("each row needs as many weights as it has ids")
+    return JaggedTensor(values, flat_weights, lengths)

@@ -1,6 +1,5 @@
 """A batch of several jagged features."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -10,8 +9,10 @@ from torch import Tensor
 from torch.types import Device
 
 from holdall.errors import InputError, MissingKeyError
-from holdall.jagged.base import Jagged, joined
+from holdall.jagged.base import Jagged, joined, require_distinct
+from holdall.jagged.columns import arrow_columns
 from holdall.jagged.jagged_tensor import JaggedTensor
+from holdall.jagged.offsets import INDEX_DTYPES
 
 StridesPerRank = Sequence[Sequence[int]] | Tensor
 InverseIndices = tuple[Sequence[str], Tensor]
@@ -66,10 +67,11 @@ class KeyedJaggedTensor(Jagged):
             raise InputError(f"{keys} keys with a batch size of {stride} need {keys * stride} lengths, not {rows}")
         elif (rows % keys if keys else rows) != 0:
             raise InputError(f"{rows} lengths do not divide among {keys} keys: each key needs one for every sample")
-        if self._inverse is not None and (self._inverse.dim() != 2 or len(self._inverse) != len(self._inverse_keys)):
-            raise InputError(
-                f"inverse_indices needs one row for each of its keys, not the shape {tuple(self._inverse.shape)}"
-            )
+        if (inverse := self._inverse) is not None:
+            if inverse.dim() != 2 or len(inverse) != len(self._inverse_keys):
+                raise InputError(f"inverse_indices needs one row for each of its keys, not {tuple(inverse.shape)}")
+            if inverse.dtype not in INDEX_DTYPES:
+                raise InputError(f"inverse_indices must be int32 or int64, not {inverse.dtype}")
 
     # Builders
 
@@ -120,11 +122,8 @@ class KeyedJaggedTensor(Jagged):
     @staticmethod
     def from_arrow(ids: Any, weights: Any = None) -> "KeyedJaggedTensor":
         """From an Arrow table or record batch, one key a column. See `JaggedTensor.from_arrow` and `from_lists`."""
-        tables = (
-            None if table is None else dict(zip(table.column_names, table.columns, strict=True))
-            for table in (ids, weights)
-        )
-        return _from_columns(JaggedTensor.from_arrow, *tables)
+        weights = None if weights is None else arrow_columns(weights)
+        return _from_columns(JaggedTensor.from_arrow, arrow_columns(ids), weights)
 
     @staticmethod
     def concat(kjt_list: Sequence["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
@@ -214,16 +213,16 @@ class KeyedJaggedTensor(Jagged):
         """Batches of so many keys each, in order. They share this one's memory."""
         if any(count < 0 for count in segments) or sum(segments) != len(self._keys):
             raise InputError(f"the segments {list(segments)} must add up to the {len(self._keys)} keys")
-        rows, values, parts = [0, *accumulate(self.stride_per_key())], self.offset_per_key(), []
-        for first, last in pairwise([0, *accumulate(segments)]):
-            span = slice(values[first], values[last])
-            weights = None if self._weights is None else self._weights[span]
-            parts.append(
-                self._with_keys(
-                    range(first, last), self._values[span], weights, self.lengths()[rows[first] : rows[last]]
-                )
-            )
-        return parts
+        spans = [range(*ends) for ends in pairwise([0, *accumulate(segments)])]
+        counts, rows = (
+            [sum(sizes[span.start : span.stop]) for span in spans]
+            for sizes in (self.length_per_key(), self.stride_per_key())
+        )
+        weights = [None] * len(spans) if self._weights is None else self._weights.split_with_sizes(counts)
+        parts = zip(
+            spans, self._values.split_with_sizes(counts), weights, self.lengths().split_with_sizes(rows), strict=True
+        )
+        return [self._with_keys(*part) for part in parts]
 
     def permute(self, indices: Sequence[int]) -> "KeyedJaggedTensor":
         """The keys at these places, in that order. Keys may repeat or be left out."""
@@ -278,18 +277,13 @@ class KeyedJaggedTensor(Jagged):
         )
 
 
-def require_distinct(keys: Sequence[str]) -> None:
-    if len(set(keys)) < len(keys):
-        raise InputError(
-            f"the key {Counter(keys).most_common(1)[0][0]!r} appears more than once, so its name is ambiguous"
-        )
-
-
-def _from_columns(build: Any, ids: Mapping[str, Any] | None, weights: Mapping[str, Any] | None) -> KeyedJaggedTensor:
+def _from_columns(build: Any, ids: Mapping[str, Any], weights: Mapping[str, Any] | None) -> KeyedJaggedTensor:
+    if not isinstance(ids, Mapping):
+        raise InputError(f"expected a dict with the rows of each key, not {type(ids).__name__}")
     columns: dict[str, JaggedTensor] = {}
-    if stray := set(weights or ()) - set(ids or ()):
+    if stray := set(weights or ()) - set(ids):
         raise InputError(f"there are weights but no ids for {sorted(stray)}")
-    for key, rows in (ids or {}).items():
+    for key, rows in ids.items():
         try:
             column = build(rows, weights.get(key) if weights else None)
         except InputError as error:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.types import Device
 
 from holdall.errors import InputError, MissingKeyError
-from holdall.jagged.keyed_jagged_tensor import require_distinct
+from holdall.jagged.base import require_distinct
 
 
 class KeyedTensor:
@@ -78,6 +78,10 @@ class KeyedTensor:
 
     def device(self) -> torch.device:
         return self._values.device
+
+    def _key_indices(self) -> dict[str, int]:
+        """TorchRec's `KeyedTensor.regroup` calls this on what a converted collection returns."""
+        return {key: index for index, key in enumerate(self._keys)}
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self._keys:

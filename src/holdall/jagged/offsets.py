@@ -26,6 +26,8 @@ def from_lengths(lengths: Tensor) -> Tensor:
 
 def require_sound(offsets: Tensor, count: int, name_row: Callable[[int], str] = "row {}".format) -> None:
     """The offsets must rise from 0 to `count`."""
+    if len(offsets) == 0:
+        raise InputError("there are no offsets: even a batch of no rows needs its closing one, a 0")
     falls = (offsets[1:] < offsets[:-1]).nonzero()
     if len(falls):
         row = int(falls[0])
@@ -57,6 +59,28 @@ def _checked(offsets: Tensor, count: int) -> Tensor:
 
 
 _checked.register_fake(lambda offsets, count: offsets.new_empty(offsets.shape))
+
+
+def checked_rows(rows: Tensor, count: int) -> Tensor:
+    """The row numbers, once they are known to be below `count`. One past a key's last would read the next key."""
+    if torch.compiler.is_compiling():
+        return _checked_rows(rows, count)  # type: ignore[no-any-return]
+    _require_rows(rows, count)
+    return rows
+
+
+def _require_rows(rows: Tensor, count: int) -> None:
+    if len(outside := rows[(rows < 0) | (rows >= count)]):
+        raise InputError(f"cannot select row {int(outside[0])} of {count} rows")
+
+
+@torch.library.custom_op("holdall::checked_rows", mutates_args=())
+def _checked_rows(rows: Tensor, count: int) -> Tensor:
+    _require_rows(rows, count)
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+_checked_rows.register_fake(lambda rows, count: rows.new_empty(rows.shape))
 
 
 def gather(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.fx._pytree as fx_pytree
 import torch.utils._pytree as pytree
 
@@ -44,6 +45,7 @@ def _register(cls: Any, static: tuple[str, ...]) -> None:
         from_dumpable_context=json.loads,
     )
     fx_pytree.register_pytree_flatten_spec(cls, lambda item, spec: flatten(item)[0])
+    torch.serialization.add_safe_globals([cls])  # a saved program holds its example inputs
 
 
 _register(JaggedTensor, ())
