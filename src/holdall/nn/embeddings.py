@@ -70,8 +70,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if mode not in ("sum", "mean", "max"):
-            raise InputError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        _require_mode(mode, scale_grad_by_freq)
         weight = _first_weight(_weight, (num_embeddings, embedding_dim), dtype, device)
         options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
         nn.EmbeddingBag.__init__(
@@ -82,7 +81,10 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         _require_tensor(input)
+        _require_mode(self.mode, self.scale_grad_by_freq)
         if per_sample_weights is not None:
+            if not isinstance(per_sample_weights, Tensor):
+                raise InputError(f"per_sample_weights must be a tensor, not {type(per_sample_weights).__name__}")
             if self.mode == "max":
                 raise InputError("max pooling takes no per_sample_weights")
             if per_sample_weights.shape != input.shape:
@@ -111,6 +113,13 @@ def _first_weight(given: Tensor | None, shape: tuple[int, int], dtype: torch.dty
     return allocate(shape, dtype or torch.get_default_dtype(), device) if given is None else given.contiguous()
 
 
+def _require_mode(mode: str, scale_grad_by_freq: bool) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise InputError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    if scale_grad_by_freq and mode == "max":
+        raise InputError("max pooling cannot scale_grad_by_freq")
+
+
 def _require_tensor(input: object) -> None:
     if not isinstance(input, Tensor):
         raise InputError(f"input must be a tensor of ids, not {type(input).__name__}")
@@ -127,13 +136,21 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _look_up(module: Embedding | EmbeddingBag, pooling: str, batch: Batch) -> Tensor:
+    padding = None if module.padding_idx is None else _padding_row(module.padding_idx, module.weight.shape[0])
     if module.max_norm is not None:
         require_indices("ids", batch.ids)
         offsets = checked(batch.offsets, batch.ids.shape[0])
         _renormalize(module.weight.detach(), batch.ids, module.max_norm, module.norm_type, module.table_name)
         batch = batch._replace(offsets=offsets)
-    recipe = _recipe(module.table_name, pooling, module.padding_idx, module.sparse, module.scale_grad_by_freq)
+    recipe = _recipe(module.table_name, pooling, padding, module.sparse, module.scale_grad_by_freq)
     return lookup(recipe, _KEYS, [module], batch)[0]
+
+
+def _padding_row(index: int, rows: int) -> int:
+    """The constructor counts a negative index from the end, but one that is assigned later is still as given."""
+    if not -rows <= index < rows:
+        raise InputError(f"padding_idx is {index}, but the table has {rows} rows")
+    return index + rows if index < 0 else index
 
 
 @torch.library.custom_op("holdall::renormalize_", mutates_args=("table",))
