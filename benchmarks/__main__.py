@@ -41,9 +41,9 @@ def _race(contest, workload, arguments, ratios):
         with torch.set_grad_enabled(contest.is_step):
             timings = race(sides, ROTATION, arguments.turns)
         ours, peers = timings.pop("holdall"), {}
+        ratio = min(map(ours.speedup_over, timings.values()))
         for name, timing in sorted(timings.items(), key=lambda item: item[1].median):
             peers.setdefault(name.partition("/")[0], timing)  # each peer's best variant, the fastest peer first
-        ratio = min(timing.median for timing in peers.values()) / ours.median
         if workload.large:
             ratios[threads].append(ratio)
         shown = "; ".join(f"{name} {_shown(timing)}" for name, timing in peers.items())

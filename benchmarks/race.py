@@ -9,8 +9,21 @@ TURN_SECONDS = 0.05  # a side's calls in one turn take about this long, or one c
 
 @dataclass(frozen=True)
 class Timing:
-    median: float  # seconds a call
-    spread: float  # the distance between the quartiles of the turns, as a share of the median
+    turns: list  # the median seconds a call, in each turn
+
+    @property
+    def median(self):
+        return statistics.median(self.turns)
+
+    @property
+    def spread(self):
+        """The distance between the quartiles, as a share of the median."""
+        low, median, high = statistics.quantiles(self.turns, n=4)
+        return (high - low) / median
+
+    def speedup_over(self, other):
+        """Turn by turn, so that a slow spell of the machine falls on both sides alike."""
+        return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
 
 
 def race(sides, batches, turns):
@@ -25,15 +38,10 @@ def race(sides, batches, turns):
             first, cursors[name] = cursors[name], cursors[name] + calls[name]
             times = [_time(sides[name], number % batches) for number in range(first, cursors[name])]
             medians[name].append(statistics.median(times))
-    return {name: _summary(values) for name, values in medians.items()}
+    return {name: Timing(values) for name, values in medians.items()}
 
 
 def _time(side, number):
     started = time.perf_counter()
     side(number)
     return time.perf_counter() - started
-
-
-def _summary(values):
-    low, median, high = statistics.quantiles(values, n=4)
-    return Timing(median, (high - low) / median)

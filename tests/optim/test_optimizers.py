@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 
-import holdall
 from holdall import HoldallError, optim
 from holdall.codegen import Generated
 from tests.cases import OPTIMIZERS, assert_same, weights_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
@@ -12,6 +12,8 @@ from holdall.codegen.memory import POINTER, Array, Pointer, R, Record
 from holdall.codegen.target import Target
 from holdall.codegen.types import Type, boolean, f32, i32, i64
 from holdall.codegen.values import Operand, Value, Variable
+
+Argument: TypeAlias = "Record | Pointer | Operand"
 
 
 class Builder:
@@ -57,6 +59,13 @@ class Builder:
     def variable(self, initial: Operand, type: Type | None = None) -> Variable:
         type = type or self.unify(initial)[0].type
         return Variable(self, type, self._allocate(type)).set(initial)
+
+    def local(self, record: type[R]) -> R:
+        """An uninitialised record on the stack."""
+        return record(self, self._allocate(i64, count=-(-record.itemsize // i64.size)))
+
+    def pointer(self, address: Value, element: Type) -> Pointer:
+        return Pointer(self, element, self.ir.inttoptr(address.ir, POINTER))
 
     def coerce(self, operand: Operand, type: Type) -> Value:
         """`operand` as a value of `type`: a Python number is typed and a scalar is broadcast, but no more."""
@@ -151,20 +160,27 @@ class Builder:
 
     # Calls
 
-    def call(self, function: Pointer, *arguments: Record | Pointer | Operand) -> None:
-        """Call another generated function through its address."""
+    def call(self, function: Pointer, *arguments: Argument) -> None:
+        """Call a function through its address. Numbers are passed as i64."""
+        self._call(ir.VoidType(), function, arguments)
+
+    def call_for(self, result: Type, function: Pointer, *arguments: Argument) -> Value:
+        """Call a C function that returns a number."""
+        return Value(self, result, self._call(result.llvm, function, arguments))
+
+    def _call(self, result: Any, function: Pointer, arguments: Sequence[Argument]) -> Any:
         handles = [(item if isinstance(item, Record | Pointer) else self.coerce(item, i64)).ir for item in arguments]
-        signature = ir.FunctionType(ir.VoidType(), [handle.type for handle in handles])
+        signature = ir.FunctionType(result, [handle.type for handle in handles])
         # llvmlite reads a callee's signature from its pointer type, so go by way of a typed pointer.
-        self.ir.call(self.ir.inttoptr(self.ir.ptrtoint(function.ir, i64.llvm), signature.as_pointer()), handles)
+        return self.ir.call(self.ir.inttoptr(self.ir.ptrtoint(function.ir, i64.llvm), signature.as_pointer()), handles)
 
     def intrinsic(self, name: str, result: Any, *handles: Any) -> Any:
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [handle.type for handle in handles]), name)
         return self.ir.call(self.module.globals[name], handles)
 
-    def _allocate(self, type: Type) -> Any:
-        slot = self._entry.alloca(type.llvm, i32.llvm(1))
+    def _allocate(self, type: Type, count: int = 1) -> Any:
+        slot = self._entry.alloca(type.llvm, i32.llvm(count))
         slot.type = POINTER
         return slot
 

@@ -43,11 +43,12 @@ class Generated(Generic[Spec]):
 
     def compiled(self, spec: Spec) -> Compiled:
         key = spec, current_target()
-        if key not in self._compiled:
-            with _lock:
-                if key not in self._compiled:
-                    self._compiled[key] = self._load(*key)
-        return self._compiled[key]
+        if found := self._compiled.get(key):
+            return found
+        with _lock:
+            if key not in self._compiled:
+                self._compiled[key] = self._load(*key)
+            return self._compiled[key]
 
     def ir(self, spec: Spec, target: Target) -> str:
         hints = get_type_hints(self._generator)

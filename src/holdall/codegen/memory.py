@@ -107,6 +107,10 @@ class Record:
     def __init__(self, k: Builder, handle: Any) -> None:
         self.k, self.ir = k, handle
 
+    def onward(self) -> Array[Self]:
+        """The array that starts with this record."""
+        return Array(self.k, type(self), self.ir)
+
     def address_of(self, name: str) -> Pointer:
         field = self._fields[name]
         return field.address(self, field.type if isinstance(field, Number) else u8)

@@ -8,7 +8,6 @@ switches, which choose between formulas when the rule is traced.
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -95,8 +94,7 @@ def _adam_direction(
     return first * (1 / (1 - beta1**t)) / (sqrt(second * (1 / (1 - beta2**t))) + eps)
 
 
-@dataclass(frozen=True, repr=False)
-class Rule:
+class Rule(NamedTuple):
     """A formula from above, with the switches that are on. Four switches go with any formula:
 
     maximize    g ← -g

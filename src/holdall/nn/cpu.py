@@ -14,9 +14,9 @@ from holdall.kernels.cpu import bags, lookup
 from holdall.kernels.cpu.matrix import lines
 from holdall.kernels.rows import FP32
 from holdall.nn import faults
+from holdall.nn.fingerprint import fingerprint
 from holdall.nn.plan import Batch, Place, Plan
 from holdall.nn.storage import CPU, INDEX_TYPES, ROW_FORMATS, address, batch_buffer
-from holdall.nn.tracing import guard
 
 
 def forward(plan: Plan, tables: list[Tensor], batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -57,20 +57,23 @@ def _prepare(plan: Plan, tables: list[Tensor], batch: Batch, *, gradient: bool) 
     It is found anew on every call, so that nothing done to the tables in between can leave it stale. Tensors of
     the same kind as an earlier call's, and tables at the same addresses, have passed the checks already.
     """
-    ids, offsets, sample_weights, _ = batch
-    inputs = (ids, offsets) if sample_weights is None else (ids, offsets, sample_weights)
-    key = plan, gradient, ids.dtype, offsets.dtype, len(inputs), current_target(), *map(Tensor.data_ptr, tables)
-    launch = _launches.get(key)
-    if launch and launch.takes(*inputs, *tables):
-        return launch, batch
+    inputs = [batch.ids, batch.offsets]
+    if (sample_weights := batch.sample_weights) is not None:
+        inputs.append(sample_weights.resolve_neg())
+    key = plan, gradient, current_target(), fingerprint(inputs + tables)
+    if launch := _launches.get(key):
+        return launch, batch if sample_weights is None else batch._replace(sample_weights=inputs[2])
 
     plan.require_fit(tables, batch)
-    plain = [_plain(ids), _plain(offsets), *(() if sample_weights is None else [_plain(sample_weights.float())])]
-    if not (launch and launch.takes(*plain, *tables)):
+    sample_weights = None if sample_weights is None else _plain(sample_weights.float())
+    batch = Batch(_plain(batch.ids), _plain(batch.offsets), sample_weights, batch.bags_per_key)
+    inputs = [tensor for tensor in batch[:3] if tensor is not None]
+    key = *key[:3], fingerprint(inputs + tables)
+    if not (launch := _launches.get(key)):
         if len(_launches) >= _MOST_LAUNCHES:
             _launches.clear()
-        launch = _launches[key] = _Launch(plan, tables, plain, gradient)
-    return launch, Batch(*plain)._replace(bags_per_key=batch.bags_per_key)
+        launch = _launches[key] = _Launch(plan, tables, inputs, gradient)
+    return launch, batch
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -85,7 +88,6 @@ class _Launch:
     """The kernels for one plan, its tables where they now are, and one kind of batch. It holds no tensor."""
 
     def __init__(self, plan: Plan, tables: list[Tensor], inputs: list[Tensor], gradient: bool) -> None:
-        self.takes = guard(any_length=inputs, exactly=tables)
         self.widths, self.output_dtype = plan.widths(tables), plan.output_dtype(tables)
         self._plan = plan
         ids, offsets = INDEX_TYPES[inputs[0].dtype], INDEX_TYPES[inputs[1].dtype]

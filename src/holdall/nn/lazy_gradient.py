@@ -135,6 +135,11 @@ def _number(factor: object) -> float | None:
     return float(factor) if isinstance(factor, int | float) else None
 
 
+def _has_dimensions(factor: object) -> bool:
+    """Such a factor, even of one element, has a say in the result's dtype."""
+    return isinstance(factor, Tensor) and factor.dim() > 0
+
+
 @_form_of(aten.detach.default, aten.alias.default)
 def _alias(self: LazyGradient) -> Tensor:
     alias = LazyGradient(self._contents.rows, self.dtype)
@@ -219,7 +224,7 @@ def _div_(self: Any, divisor: object) -> Any:
 def _mul(a: Any, b: Any) -> Any:
     gradient, factor = (a, b) if _lazy(a) else (b, a)
     number = _number(factor)
-    if not _lazy(gradient) or number is None or not math.isfinite(number) or getattr(factor, "ndim", 0):
+    if not _lazy(gradient) or number is None or not math.isfinite(number) or _has_dimensions(factor):
         return NotImplemented
     return _mul_(_clone(gradient), number)
 
@@ -227,7 +232,7 @@ def _mul(a: Any, b: Any) -> Any:
 @_form_of(aten.div.Tensor, aten.div.Scalar)
 def _div(self: Any, divisor: Any) -> Any:
     number = _number(divisor)
-    return _mul(self, 1 / number) if number and not getattr(divisor, "ndim", 0) else NotImplemented
+    return _mul(self, 1 / number) if number and not _has_dimensions(divisor) else NotImplemented
 
 
 @_form_of(aten.neg.default)

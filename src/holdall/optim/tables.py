@@ -1,6 +1,6 @@
 """The step of all tables together, in the fused kernel."""
 
-import ctypes
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +19,8 @@ from holdall.optim.step import Step
 
 def update(steps: Sequence[Step]) -> None:
     """Update every table, or raise and update none."""
-    constants = [(ctypes.c_float * len(step.constants))(*step.constants) for step in steps]
-    routines = [_routine(step, ctypes.addressof(numbers)) for step, numbers in zip(steps, constants, strict=True)]
+    constants = [array("f", step.constants) for step in steps]
+    routines = [_routine(step, numbers.buffer_info()[0]) for step, numbers in zip(steps, constants, strict=True)]
     gradients = [_gradient(step) for step in steps]
     grouping = group(gradients)
     if len({argument.weights for _, argument in routines}) == len(steps):
