@@ -49,6 +49,7 @@ class DeepFM(nn.Module):
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         fields = stack_fields(self.dense_arch(dense_features), self.sparse_arch(sparse_features))
-        linear = self.dense_linear(dense_features) + self.sparse_linear(sparse_features).values().sum(1, keepdim=True)
+        of_ids = self.sparse_linear(sparse_features).values().sum(1, keepdim=True)
+        linear = self.dense_linear(dense_features) + of_ids.to(fields.dtype)
         pairs = (fields.sum(1).square() - fields.square().sum(1)).sum(1, keepdim=True) / 2
         return linear + pairs + self.over_arch(fields.flatten(1))  # type: ignore[no-any-return]
