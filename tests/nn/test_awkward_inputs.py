@@ -216,6 +216,7 @@ def test_a_sequence_lookup_checks_ids_and_lengths():
         (lambda: config("a", rows=0), "num_embeddings must be a whole number"),
         (lambda: config("a", feature_names="user"), "must be a list"),
         (lambda: config("a", pooling="max"), "choose from SUM, MEAN, NONE"),
+        (lambda: setattr(counting("a").embedding_bags["a"], "padding_idx", 1), "would not honour padding_idx=1"),
         (lambda: EmbeddingBagCollection([]), "at least one table"),
         (lambda: EmbeddingBagCollection([config("a"), config("a")]), "two tables are named 'a'"),
         (lambda: EmbeddingBagCollection([config("a.b")]), "no dot"),

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+import holdall
 from holdall import HoldallError, optim
 from holdall.codegen import Generated
 from tests.cases import OPTIMIZERS, assert_same, weights_of
@@ -188,3 +189,12 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 def test_a_step_of_a_gigabyte_table_needs_memory_for_its_state_and_batch_alone():
     kilobytes = int(subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, check=True).stdout)
     assert kilobytes < 16_000 + 16_000
+
+
+def test_parameters_that_share_memory_both_move():
+    memory = torch.zeros(4000, 4)
+    modules = [holdall.Embedding(len(rows), 4, _weight=rows) for rows in (memory, memory[1000:])]
+    for module in modules:
+        module(torch.arange(module.num_embeddings)).sum().backward()
+    optim.SGD([module.weight for module in modules], lr=1.0).step()
+    assert memory[:, 0].tolist() == [-1] * 1000 + [-2] * 3000

@@ -18,11 +18,18 @@ from holdall.nn.table import Table
 
 OutOfRange = Literal["raise", "skip"]
 
+_FIXED_OPTIONS = ("mode", "padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
+
 
 class _Configured(Table):
     """A table whose first values follow its config."""
 
     config: EmbeddingConfig
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_OPTIONS and "config" in vars(self) and value != getattr(self, name, value):
+            raise InputError(f"table {self.table_name!r} is in a collection, which would not honour {name}={value!r}")
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         config = self.config

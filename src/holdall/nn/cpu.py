@@ -80,7 +80,7 @@ def _plain(tensor: Tensor) -> Tensor:
     """The tensor's numbers, side by side in real memory."""
     if tensor.layout != torch.strided or tensor.stride()[-1] != 1 or not tensor.is_contiguous() or tensor.is_neg():
         tensor = tensor.to_dense().clone(memory_format=torch.contiguous_format)
-    address("a lookup's input", tensor)
+    address(tensor, "a lookup's input")
     return tensor
 
 
@@ -100,7 +100,7 @@ class _Launch:
             features.append(
                 lookup.Feature.new(
                     routine=(lookup.sample_weight_gradient if gradient else family).compiled(spec).address,
-                    table=address(f"table {plan.recipe.tables[feature.table]!r}", table),
+                    table=address(table, "table", plan.recipe.tables[feature.table]),
                     rows=len(table),
                     padding=bags.NO_PADDING if feature.pooling == "none" else feature.padding,
                     lines=lines(spec.width, spec.format),

@@ -7,7 +7,7 @@ Any other operator sees the dense tensor. If that operator may write to it or ke
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from holdall.nn.storage import CPU
 aten = torch.ops.aten
 
 
-@dataclass
+@dataclass(slots=True)
 class _Contents:
     """Shared by a gradient and its aliases, as memory is by a dense tensor and its views."""
 
@@ -31,9 +31,9 @@ class LazyGradient(Tensor):
     _contents: _Contents
 
     @staticmethod
-    def __new__(cls: type[Self], rows: RowGradient, dtype: torch.dtype) -> Self:
-        gradient: Self = Tensor._make_wrapper_subclass(cls, rows[:2], dtype=dtype, device=CPU)
-        gradient._contents = _Contents(rows)
+    def of(rows: RowGradient, dtype: torch.dtype, contents: _Contents | None = None) -> "LazyGradient":
+        gradient: LazyGradient = Tensor._make_wrapper_subclass(LazyGradient, rows[:2], dtype=dtype, device=CPU)
+        gradient._contents = contents or _Contents(rows)
         return gradient
 
     @property
@@ -59,7 +59,7 @@ class LazyGradient(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if op in _LAZY_FORMS and (result := _LAZY_FORMS[op](*args, **kwargs)) is not NotImplemented:
+        if (form := _LAZY_FORMS.get(op)) and (result := form(*args, **kwargs)) is not NotImplemented:
             return result
         # Operators outside aten, such as the collectives, may write to an argument without saying so.
         keeps = op.namespace != "aten" or any(argument.alias_info for argument in op._schema.arguments)
@@ -74,7 +74,7 @@ class LazyGradient(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        shell = value if isinstance(value, LazyGradient) else LazyGradient(self._contents.rows, value.dtype)
+        shell = value if isinstance(value, LazyGradient) else LazyGradient.of(self._contents.rows, value.dtype)
         if shell is not value:
             if value.shape != self.shape:
                 raise RuntimeError(f"a gradient of the shape {tuple(self.shape)} cannot become {tuple(value.shape)}")
@@ -110,7 +110,7 @@ class LazyGradient(Tensor):
 
 def as_tensor(rows: RowGradient, dtype: torch.dtype, *, sparse: bool) -> Tensor:
     """What a backward pass hands autograd for a table."""
-    return rows.to_sparse(dtype) if sparse else LazyGradient(rows, dtype)
+    return rows.to_sparse(dtype) if sparse else LazyGradient.of(rows, dtype)
 
 
 _LAZY_FORMS: dict[Any, Callable[..., Any]] = {}  # each may decline, with NotImplemented
@@ -142,9 +142,7 @@ def _has_dimensions(factor: object) -> bool:
 
 @_form_of(aten.detach.default, aten.alias.default)
 def _alias(self: LazyGradient) -> Tensor:
-    alias = LazyGradient(self._contents.rows, self.dtype)
-    alias._contents = self._contents
-    return alias
+    return LazyGradient.of(self._contents.rows, self.dtype, self._contents)
 
 
 @_form_of(aten.clone.default, aten._to_copy.default)
@@ -152,7 +150,7 @@ def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = C
     dtype = dtype or self.dtype
     if not (self.is_lazy and dtype.is_floating_point and device in (None, CPU)):
         return NotImplemented
-    return LazyGradient(self._contents.rows, dtype)
+    return LazyGradient.of(self._contents.rows, dtype)
 
 
 @_form_of(aten.new_empty_strided.default)
@@ -167,7 +165,7 @@ def _new_like(
         CPU,
     ):
         return NotImplemented
-    return LazyGradient(self._contents.rows._replace(shares=()), self.dtype)
+    return LazyGradient.of(self._contents.rows._replace(shares=()), self.dtype)
 
 
 @_form_of(aten.copy_.default)

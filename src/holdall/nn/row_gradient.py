@@ -10,7 +10,7 @@ from torch import Tensor
 from holdall.errors import IdError
 from holdall.kernels.cpu import grouping, reduce
 from holdall.kernels.cpu.bags import NO_PADDING
-from holdall.kernels.cpu.bags import Batch as BatchRecord
+from holdall.kernels.cpu.matrix import CACHE_LINE, lines
 from holdall.nn.plan import Batch, Plan
 from holdall.nn.storage import batch_buffer
 
@@ -18,7 +18,8 @@ from holdall.nn.storage import batch_buffer
 class Share(NamedTuple):
     """What one feature of one backward pass adds to a table's gradient.
 
-    Its tensors are private copies, contiguous and never written; many shares hold the same ones.
+    Its tensors are private copies, contiguous and never written; many shares hold the same ones. Its fields are in
+    the order of `grouping.Source`.
     """
 
     ids: Tensor  # int64
@@ -46,18 +47,9 @@ class Share(NamedTuple):
         return self.gradient.view(-1)[self.start :].as_strided((self.bags, width), (self.stride, 1))
 
     def source(self) -> Any:
-        sample_weights = 0 if self.sample_weights is None else self.sample_weights.data_ptr()
-        return grouping.Source.new(
-            batch=BatchRecord.new(self.ids.data_ptr(), self.ids.numel(), self.offsets.data_ptr(), sample_weights),
-            first_bag=self.first_bag,
-            bags=self.bags,
-            id_count=self.id_count,
-            padding=self.padding,
-            mean=self.mean,
-            gradient=self.gradient.data_ptr() + 4 * self.start,
-            stride=self.stride,
-            scale=self.scale,
-        )
+        ids, offsets, weights, *bags, gradient, start, stride, scale = self
+        batch = ids.data_ptr(), ids.numel(), offsets.data_ptr(), 0 if weights is None else weights.data_ptr()
+        return grouping.Source.new(batch, *bags, gradient.data_ptr() + 4 * start, stride, scale)
 
 
 class RowGradient(NamedTuple):
@@ -101,7 +93,7 @@ class RowGradient(NamedTuple):
 
     def norm(self) -> float:
         """The L2 norm, with repeated rows added up first."""
-        parts = group([self])
+        parts = group([self], cut_for=16)  # the parts' sums are added up, so their count must not follow the threads
         sums = np.zeros(parts.parts[0])
         parts.run([(reduce.sum_squares.compiled(self.width), reduce.Squares.new(sums.ctypes.data))])
         return float(np.sqrt(sums.sum()))
@@ -128,10 +120,10 @@ class RowGradient(NamedTuple):
         return rows.new_zeros(self.rows, self.width, dtype=dtype).index_copy_(0, rows, gradients.to(dtype))
 
 
-def group(gradients: Sequence[RowGradient]) -> grouping.Grouping:
+def group(gradients: Sequence[RowGradient], cut_for: int | None = None) -> grouping.Grouping:
     """Find the distinct rows of several tables at once. Keep `gradients` for as long as the result."""
     described = [grouping.Gradient(rows, width, [*map(Share.source, shares)]) for rows, width, shares in gradients]
-    return grouping.Grouping(described, torch.get_num_threads())
+    return grouping.Grouping(described, torch.get_num_threads(), cut_for)
 
 
 def private_copy(batch: Batch) -> Batch:
@@ -146,31 +138,42 @@ def table_gradients(
 ) -> list[RowGradient]:
     """Each table's gradient, from the `private_copy` of a batch that was looked up and the output's gradient."""
     ids, offsets, sample_weights, bags_per_key = batch
-    # A copy, because autograd may hand this memory to others too, such as a `.grad` that is then clipped in place.
-    gradient = _copy(gradient, torch.float32)
     if plan.recipe.scale_gradient_by_frequency:
         _, inverse, counts = ids.unique(return_inverse=True, return_counts=True)
         sample_weights = ((1 if sample_weights is None else sample_weights) / counts[inverse]).float()
+    # A copy, because autograd may hand this memory to others too, such as a `.grad` that is then clipped in place.
+    kept = _copy(gradient, torch.float32) if bags_per_key is not None else _copy_staggered(gradient)
 
     widths = [shapes[feature.table][1] for feature in plan.features]
     places = plan.places(widths, bags_per_key, samples=len(gradient))
     starts = offsets.numpy()[plan.first_bags(batch)].tolist()
     shares: list[list[Share]] = [[] for _ in shapes]
-    for feature, key, width, (first_bag, count, at, stride) in zip(
-        plan.features, plan.key_numbers, widths, places, strict=True
-    ):
+    for feature, key, (first_bag, bags, at, out_stride) in zip(plan.features, plan.key_numbers, places, strict=True):
         start, stop, mean = starts[key], starts[key + 1], feature.pooling == "mean"
+        stride = out_stride if bags_per_key is not None else kept.shape[1]
         share = Share(
-            ids, offsets, sample_weights, first_bag, count, stop - start, feature.padding, mean, gradient, at, stride
+            ids, offsets, sample_weights, first_bag, bags, stop - start, feature.padding, mean, kept, at, stride
         )
         if winners is not None:
+            width = shapes[feature.table][1]
+            won = share._replace(gradient=winners, stride=out_stride).matrix(width).long()
             # Each element's gradient goes to the id that won it; those of empty bags go to a spare last row.
-            won = share._replace(gradient=winners).matrix(width).long()
-            by_id = gradient.new_zeros(stop - start + 1, width)
+            by_id = kept.new_zeros(stop - start + 1, width)
             by_id.scatter_(0, torch.where(won < 0, stop, won) - start, share.matrix(width))
             share = Share.of_rows(ids[start:stop], by_id[:-1], feature.padding)
         shares[feature.table].append(share)
     return [RowGradient(rows, width, tuple(own)) for (rows, width), own in zip(shapes, shares, strict=True)]
+
+
+def _copy_staggered(gradient: Tensor) -> Tensor:
+    """With long rows an odd count of cache lines apart. At a power of two, the columns of one table would crowd
+    into a few of the cache's sets, and be evicted before the update was done with them."""
+    rows, columns = gradient.shape
+    if (count := lines(columns)) < 8:
+        return _copy(gradient, torch.float32)
+    kept = batch_buffer((rows, (count | 1) * CACHE_LINE // 4), torch.float32)
+    kept[:, :columns].copy_(gradient)
+    return kept
 
 
 def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

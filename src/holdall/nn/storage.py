@@ -46,15 +46,17 @@ def batch_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return _EMPTY[dtype].new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
 
 
-def address(what: str, tensor: Tensor) -> int:
+def address(tensor: Tensor, kind: str, name: str | None = None) -> int:
     """The address of a tensor that a kernel will use in place."""
-    if not tensor.is_cpu or tensor.layout != torch.strided:
-        raise InputError(f"{what} must be a dense tensor on the CPU, not {tensor.layout} on {tensor.device}")
-    if not tensor.is_contiguous():
-        raise InputError(f"{what} is not contiguous: replace it with its `.contiguous()` copy")
-    if not (pointer := tensor.data_ptr()) and tensor.numel():
-        raise InputError(f"{what} is a {type(tensor).__name__} with no memory of its own")
-    return pointer
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        problem = f"must be a dense tensor on the CPU, not {tensor.layout} on {tensor.device}"
+    elif not tensor.is_contiguous():
+        problem = "is not contiguous: replace it with its `.contiguous()` copy"
+    elif (pointer := tensor.data_ptr()) or not tensor.numel():
+        return pointer
+    else:
+        problem = f"is a {type(tensor).__name__} with no memory of its own"
+    raise InputError(f"{kind} {problem}" if name is None else f"{kind} {name!r} {problem}")
 
 
 def fill_uniformly(table: Tensor, name: str, low: float, high: float) -> None:
@@ -66,7 +68,7 @@ def fill_uniformly(table: Tensor, name: str, low: float, high: float) -> None:
     values = table if in_place else torch.empty(table.shape, dtype=torch.float32, device="cpu")
     rows, width = values.shape
     key = noise.stream(seed, name, step=0)
-    job = Fill.new(table=address(f"table {name!r}", values), rows=rows, width=width, key=key, low=low, high=high)
+    job = Fill.new(table=address(values, "table", name), rows=rows, width=width, key=key, low=low, high=high)
     threads = torch.get_num_threads() if values.numel() > TASK_ELEMENTS else 1
     fill_uniform.compiled(ROW_FORMATS[values.dtype]).launch(job, threads)
     if in_place:

@@ -11,11 +11,11 @@ from torch.optim.optimizer import ParamsT
 
 from holdall.errors import InputError
 from holdall.kernels.formula import Extent
-from holdall.kernels.rules import Rule, StateVariable, trace
+from holdall.kernels.rules import Rule, StateVariable
 from holdall.nn.storage import allocate
 from holdall.nn.table import table_name
 from holdall.optim import dense, in_backward, tables
-from holdall.optim.step import Step
+from holdall.optim.step import Settings, Step
 
 Group = dict[str, Any]
 
@@ -41,6 +41,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             defaults["seed"] = torch.initial_seed()
         self._in_backward = defaults.pop("in_backward", False)
         super().__init__(params, defaults)
+        if self._in_backward and all(table_name(parameter) is None for parameter in _members(self.param_groups)):
+            raise InputError("in_backward=True needs a holdall table among the parameters: convert the model first")
 
     def _formula(self, group: Group) -> Rule:
         """The rule that the group's settings choose, without the switches that go with any formula."""
@@ -78,38 +80,33 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _update(self, *, tables_only: bool) -> list[Step]:
         """All that can fail comes before the first write."""
-        of_tables: list[Step] = []
-        of_dense: list[Step] = []
-        for group in self.param_groups:
-            parameters = [each for each in group["params"] if each.grad is not None]
-            if tables_only:
-                parameters = [each for each in parameters if table_name(each) is not None]
-            for step in self._steps(parameters, group):
-                (of_dense if table_name(step.parameter) is None else of_tables).append(step)
-        if of_tables:
+        steps = [step for group in self.param_groups for step in self._steps(group, tables_only)]
+        if of_tables := [step for step in steps if step.table is not None]:
             tables.update(of_tables)
-        for step in of_dense:
-            dense.update(step)
-        for step in chain(of_tables, of_dense):
-            self.state[step.parameter]["step"] = step.number
-        return of_tables
+        for step in steps:
+            if step.table is None:
+                dense.update(step)
+            step.state["step"] = step.settings.number
+        return steps
 
-    def _steps(self, parameters: list[Tensor], group: Group) -> Iterable[Step]:
-        if not parameters:
-            return
-        rule, numbers = self._settings(group)
+    def _steps(self, group: Group, tables_only: bool) -> Iterable[Step]:
+        rule, hyperparameters = self._settings(group)
         table_rule = Rule(rule.formula, rule.switches | {"max_norm"}) if group["max_norm"] else rule
-        constants: dict[tuple[bool, int], list[float]] = {}  # most parameters are at the same step
-        for parameter in parameters:
-            is_table, state = table_name(parameter) is not None, self.state[parameter]
-            if not parameter.is_floating_point():
+        shared: dict[tuple[bool, int], Settings] = {}
+        for parameter in group["params"]:
+            gradient, table = parameter.grad, table_name(parameter)
+            if gradient is None or (table is None and tables_only):
+                continue
+            if table is None and not parameter.is_floating_point():
                 raise InputError(f"cannot train a parameter of {parameter.dtype}")
-            own_rule, number = table_rule if is_table else rule, int(state.get("step", 0)) + 1
-            traced = trace(own_rule)
-            if (is_table, number) not in constants:
-                constants[is_table, number] = traced.constant_values(numbers | {"t": number})
-            variables = [self._state_tensor(parameter, variable, group) for variable in traced.state]
-            yield Step(parameter, parameter.grad, own_rule, constants[is_table, number], variables, number, group)  # type: ignore[arg-type]
+            state = self.state[parameter]
+            kind = table is None, int(state.get("step", 0)) + 1
+            if not (settings := shared.get(kind)):
+                settings = shared[kind] = Settings(
+                    group, rule if table is None else table_rule, hyperparameters, kind[1]
+                )
+            variables = [_state_tensor(parameter, table, state, each, group) for each in settings.trace.state]
+            yield Step(parameter, gradient, table, settings, state, variables)
 
     def _settings(self, group: Group) -> tuple[Rule, dict[str, float]]:
         """The group's rule and hyperparameters. Schedulers and users change them at will, so each step looks anew."""
@@ -119,21 +116,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         numbers = {name: _require_in_range(name, value) for name, value in numbers.items()}
         rule = self._formula(group)
         return Rule(rule.formula, rule.switches | {"maximize"}) if group["maximize"] else rule, numbers
-
-    def _state_tensor(self, parameter: Tensor, variable: StateVariable, group: Group) -> Tensor:
-        state, name = self.state[parameter], table_name(parameter)
-        shape = parameter.shape[:1] if name is not None and variable.old.extent == Extent.ROW else parameter.shape
-        if state.get(variable.name) is None:
-            first = group.get("initial_accumulator_value", 0.0)
-            state[variable.name] = allocate(shape, _state_dtype(parameter), parameter.device).fill_(first)
-        tensor: Tensor = state[variable.name]
-        if tensor.shape != shape or tensor.dtype != _state_dtype(parameter) or tensor.device != parameter.device:
-            raise InputError(
-                f"the state {variable.name!r} of {'a parameter' if name is None else f'table {name!r}'} is "
-                f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}, but {type(self).__name__} needs "
-                f"{_state_dtype(parameter)} {tuple(shape)} on {parameter.device}"
-            )
-        return tensor
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state is copied, and stays f32 where torch would round it to the parameter's dtype."""
@@ -197,8 +179,22 @@ def _require_in_range(name: str, value: Any) -> float:
     return float(value)
 
 
+def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: StateVariable, group: Group) -> Tensor:
+    shape = parameter.shape[:1] if table is not None and variable.old.extent == Extent.ROW else parameter.shape
+    dtype, device = _state_dtype(parameter), parameter.device
+    tensor: Tensor | None = state.get(variable.name)
+    if tensor is None:
+        tensor = state[variable.name] = allocate(shape, dtype, device).fill_(group.get("initial_accumulator_value", 0))
+    elif (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
+        raise InputError(
+            f"the state {variable.name!r} of {'a parameter' if table is None else f'table {table!r}'} is {tensor.dtype} "
+            f"{tuple(tensor.shape)} on {tensor.device}, but this optimizer needs {dtype} {tuple(shape)} on {device}"
+        )
+    return tensor
+
+
 def _state_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
+    return torch.float64 if parameter.dtype is torch.float64 else torch.float32
 
 
 def _members(groups: list[Group]) -> Iterable[Any]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from holdall.kernels.formula import OPERATORS, Expr, Operators, evaluate
-from holdall.kernels.rules import trace
 from holdall.optim.step import Step
 
 _ON_TENSORS: Operators = {
@@ -22,16 +21,16 @@ _ON_TENSORS: Operators = {
 
 
 def update(step: Step) -> None:
-    rule, limit = trace(step.rule), step.group["max_gradient"]
+    rule, limit = step.settings.trace, step.settings.group["max_gradient"]
     dtype = torch.promote_types(step.parameter.dtype, torch.float32)
     gradient = step.gradient.to_dense().to(dtype)
     known: dict[Expr, Tensor | float] = {
         rule.weight: step.parameter.to(dtype),
         rule.gradient: gradient if limit is None else gradient.clamp(-limit, limit),
-        **dict(zip(rule.constants, step.constants, strict=True)),
-        **{variable.old: tensor for variable, tensor in zip(rule.state, step.state, strict=True)},
+        **dict(zip(rule.constants, step.settings.constants, strict=True)),
+        **{variable.old: tensor for variable, tensor in zip(rule.state, step.variables, strict=True)},
     }
     results: list[Tensor] = [
         evaluate(node, known, _ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))
     ]
-    torch._foreach_copy_([step.parameter, *step.state], results)
+    torch._foreach_copy_([step.parameter, *step.variables], results)

@@ -1,17 +1,26 @@
 """One step of one parameter, as the optimizer hands it on."""
 
+from array import array
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from holdall.kernels.rules import Rule
+from holdall.kernels.rules import Rule, trace
+
+
+class Settings:
+    """What the parameters of a group that are at the same step have in common."""
+
+    def __init__(self, group: dict[str, Any], rule: Rule, hyperparameters: dict[str, float], number: int) -> None:
+        self.group, self.rule, self.trace, self.number = group, rule, trace(rule), number
+        self.constants = self.trace.constant_values(hyperparameters | {"t": number})
+        self.constants_in_f32 = array("f", self.constants)
 
 
 class Step(NamedTuple):
     parameter: Tensor
     gradient: Tensor
-    rule: Rule
-    constants: list[float]  # the values of the traced rule's `constants`
-    state: list[Tensor]  # its state variables, in order
-    number: int  # counted from 1
-    group: dict[str, Any]
+    table: str | None  # the table's name, if the parameter is one
+    settings: Settings
+    state: dict[str, Any]
+    variables: list[Tensor]  # the rule's state variables, in order

@@ -48,7 +48,7 @@ class Offsets:
         return start, stop
 
     @contextmanager
-    def bags(self, first: Value, last: Value) -> Iterator[Bag]:
+    def bags(self, first: Value | int, last: Value) -> Iterator[Bag]:
         position, end = self.extent(first, last)
         start = self._k.variable(position)
         with self._k.loop(first, last) as number:
@@ -56,6 +56,10 @@ class Offsets:
             self.require((bag.start <= bag.stop) & (bag.stop <= end))
             start.set(bag.stop)
             yield bag
+
+    def check(self, first: Value | int, last: Value) -> None:
+        with self.bags(first, last):
+            pass
 
     def piece(self, number: Value, pieces: Value, bags: Value) -> tuple[Value, Value]:
         """The bags of one of `pieces` of about equal work, counting one for each id and one for each bag.

@@ -156,5 +156,4 @@ def sample_weight_gradient(k: Builder, spec: Spec, job: Lookup, feature: Feature
 @generated
 def check_offsets(k: Builder, offset_type: Type, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
     """For a key that no table reads: one wrong length in it would shift the ids of all the keys after it."""
-    with Offsets(k, job.batch, offset_type, feature.first_bag * job.batch_size).bags(first, last):
-        pass
+    Offsets(k, job.batch, offset_type, feature.first_bag * job.batch_size).check(first, last)

@@ -1,7 +1,7 @@
 """What else can be done with a gradient's distinct rows: list them, or take their norm."""
 
 from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, f64, generated, i64
-from holdall.kernels.cpu.grouping import DistinctRows, Workspace
+from holdall.kernels.cpu.chains import DistinctRows, Workspace
 from holdall.kernels.cpu.matrix import Matrix, RowSum, spans
 
 

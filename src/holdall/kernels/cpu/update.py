@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, generated, u64
+from holdall.kernels.cpu.chains import DistinctRows, Workspace
 from holdall.kernels.cpu.emit import emit
-from holdall.kernels.cpu.grouping import DistinctRows, Workspace
 from holdall.kernels.cpu.matrix import Matrix, RowSum, Span, lines, rows_ahead, spans
 from holdall.kernels.formula import Expr, Extent
 from holdall.kernels.rows import RowFormat
