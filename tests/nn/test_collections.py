@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from hypothesis import given
+from torch.nn.utils import prune
 
 import holdall
 from holdall import EmbeddingBagCollection, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
@@ -231,3 +232,26 @@ def test_built_on_meta_then_given_memory():
 def test_a_table_can_have_the_name_of_a_modules_attribute(name):
     tables = EmbeddingBagCollection([config(name)]).eval()
     assert_same(tables(jagged(**{name: [[1]]}))[name][0], tables.state_dict()[f"embedding_bags.{name}.weight"][1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda bags: bags.pop("a"), "cannot be added, removed or replaced"),
+        (lambda bags: bags.update({"a": torch.nn.EmbeddingBag(10, 4)}), "cannot be added"),
+        (lambda bags: setattr(bags, "a", torch.nn.EmbeddingBag(10, 4)), "cannot be added"),
+        (lambda bags: prune.l1_unstructured(bags["a"], "weight", 0.5), "would not run the hook"),
+        (lambda bags: setattr(bags["a"].weight, "data", torch.ones(10, 3)), "'a' is 3 wide, but its config says 4"),
+    ],
+)
+def test_a_change_that_the_lookup_would_miss_is_refused(change, message):
+    tables = EmbeddingBagCollection([config("a"), config("b")])
+    with pytest.raises(holdall.HoldallError, match=message):
+        change(tables.embedding_bags), tables(jagged(a=[[1]], b=[[2]]))
+
+
+def test_a_sequence_can_be_changed_in_place():
+    tables = EmbeddingCollection([config("a"), config("b")])
+    a, b = (each.values() for each in tables(jagged(a=[[1]], b=[[2]])).values())
+    (b.square().sum() + a.mul_(3).sum()).backward()
+    assert tables.embeddings["a"].weight.grad.to_dense()[1].tolist() == [3] * 4

@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import holdall
 from holdall.nn.lazy_gradient import LazyGradient
-from holdall.nn.row_gradient import RowGradient
+from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient
 from tests.cases import config, jagged
 
 BATCHES = [
@@ -344,3 +345,56 @@ def test_compiled_code_that_reads_the_gradient_gets_its_value():
 
     expected = train(DenseModel, norms, lambda parameters: torch.optim.SGD(parameters, lr=0.01))
     torch.testing.assert_close(train(Model, norms, optimizer), expected)
+
+
+def test_a_gradient_that_is_never_zeroed_does_not_keep_every_batch(no_dense_gradient):
+    def many_batches(model, run, optimizer):
+        for number in range(100):
+            (run(BATCHES[number % 2]) / 100).backward()
+        if isinstance(gradient := model.table("a").grad, LazyGradient):
+            assert len(gradient.row_gradient().shares) <= KEPT_LOOKUPS
+
+    torch.testing.assert_close(
+        train(Model, many_batches, adagrad(holdall)), train(DenseModel, many_batches, adagrad(torch))
+    )
+
+
+def test_what_wants_a_gradients_memory_gets_it_or_an_error():
+    model = Model()
+    model(BATCHES[0]).backward()
+    dense = model.table("a").grad.to_dense()
+    with pytest.raises(RuntimeError):
+        torch.utils.dlpack.to_dlpack(model.table("a").grad)
+    with pytest.raises(holdall.HoldallError, match="in place"):
+        model.table("a").grad.t_()
+    model.share_memory()
+    torch.testing.assert_close(model.table("a").grad.apply_(abs), dense.abs())
+
+
+def test_derivatives_that_are_not_built_raise():
+    tables, batch = holdall.EmbeddingBagCollection([config("a")], is_weighted=True), jagged({"a": [[2.0]]}, a=[[1]])
+    inputs = [batch.weights().requires_grad_(), *tables.parameters()]
+    for first, second in (inputs, inputs[::-1]):
+        total = tables(batch).values().sum()
+        (gradient,) = torch.autograd.grad(total, first, create_graph=True)
+        with pytest.raises(holdall.HoldallError, match="second derivatives"):
+            torch.autograd.grad(total + gradient.square().sum(), second)
+    with torch.no_grad(), forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(1), torch.ones(1))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            tables(holdall.KeyedJaggedTensor(["a"], batch.values(), dual, batch.lengths()))
+
+
+@pytest.mark.parametrize("spoilt", [[0, 8000, 0], [0, 4000, 9000], [0, -5, 8000]])
+def test_offsets_spoilt_behind_autograds_back_stop_the_step(spoilt):
+    torch.compiler.reset()
+    tables, offsets = (
+        holdall.EmbeddingBagCollection([config("t", feature_names=["a", "b"])]),
+        torch.tensor([0, 4000, 8000]),
+    )
+    batch = holdall.KeyedJaggedTensor(["a", "b"], torch.ones(8000, dtype=torch.int64), offsets=offsets)
+    pooled = torch.compile(tables, fullgraph=True, backend="aot_eager")(batch).values()
+    offsets.numpy()[:] = spoilt
+    pooled.sum().backward()
+    with pytest.raises(holdall.HoldallError, match="changed before its backward pass"):
+        holdall.optim.SGD(tables.parameters()).step()

@@ -198,3 +198,81 @@ def test_parameters_that_share_memory_both_move():
         module(torch.arange(module.num_embeddings)).sum().backward()
     optim.SGD([module.weight for module in modules], lr=1.0).step()
     assert memory[:, 0].tolist() == [-1] * 1000 + [-2] * 3000
+
+
+def test_torchs_sgd_checkpoint_goes_on_with_its_dampening():
+    model, options = Model(), {"lr": 0.01, "momentum": 0.9, "dampening": 0.5}
+    theirs = torch.optim.SGD(model.top.parameters(), **options)
+    train(model, theirs)
+    twin = copy.deepcopy(model)
+    ours = optim.SGD(twin.top.parameters())
+    ours.load_state_dict(theirs.state_dict())
+    train(model, theirs)
+    train(twin, ours)
+    torch.testing.assert_close(weights_of(twin), weights_of(model))
+
+
+def test_another_optimizers_checkpoint_is_refused():
+    model = Model()
+    adam, adagrad = optim.Adam(model.parameters()), optim.RowWiseAdagrad(model.parameters())
+    train(model, adam)
+    with pytest.raises(HoldallError, match=r"RowWiseAdagrad needs \['sum'\]"):
+        adagrad.load_state_dict(adam.state_dict())
+    assert not adagrad.state
+
+
+def test_state_made_in_inference_mode_serves_later_steps():
+    model = Model()
+    optimizer = optim.Adam(model.parameters())
+    model(BATCHES[0]).backward()
+    with torch.inference_mode():
+        optimizer.step()
+    optimizer.step()
+    assert {state["step"] for state in optimizer.state.values()} == {2}
+
+
+def swapped_in(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    "change", [swapped_in, lambda model: copy.deepcopy(torch.export.export(model, (BATCHES[0],)).module())]
+)
+def test_a_table_is_still_trained_as_one_after(change):
+    model = change(Model())
+    optimizer, table = optim.RowWiseAdagrad(model.parameters()), model.get_parameter("tables.embedding_bags.a.weight")
+    train(model, optimizer, steps=1)
+    assert optimizer.state[table]["sum"].shape == (10,)
+
+
+def test_in_backward_survives_a_copy_and_refuses_what_it_cannot_do():
+    model = Model()
+    _, twin = copy.deepcopy((optim.SGD(model.parameters(), in_backward=True), model))
+    twin(BATCHES[0]).backward()
+    assert not torch.equal(twin.table("a"), model.table("a"))
+
+    before = weights_of(model)
+    with pytest.raises(HoldallError, match="use_reentrant=False"):
+        model(*BATCHES, checkpointed=True).backward()
+    assert_same(weights_of(model), before)
+    with pytest.raises(HoldallError, match="whole optimizer"):
+        optim.SGD([{"params": model.parameters(), "in_backward": True}])
+
+
+def test_grad_scaler_with_fp16_tables():
+    model = Model()
+    model.tables.half()
+    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler("cpu")
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    for factor in (torch.inf, 1.0):
+        scaler.scale(model(BATCHES[0]) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    train(twin, optim.SGD(twin.parameters(), lr=0.1), steps=1)
+    assert_same(weights_of(model), weights_of(twin))

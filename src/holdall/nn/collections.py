@@ -137,7 +137,9 @@ class EmbeddingCollection(TableSet):
 def _unflatten(flat: Tensor, counts: Sequence[int], widths: Sequence[int]) -> list[Tensor]:
     """Each feature's `[count, width]`, from a ragged lookup's output."""
     shapes = list(zip(counts, widths, strict=True))
-    parts = [flat] if len(shapes) == 1 else flat.split_with_sizes([count * width for count, width in shapes])
+    # The "unsafe" split lets its parts be changed in place, which is safe as long as nobody holds the whole.
+    split = Tensor.split_with_sizes if torch.compiler.is_compiling() else Tensor.unsafe_split_with_sizes
+    parts = [flat] if len(shapes) == 1 else split(flat, [count * width for count, width in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 

@@ -29,6 +29,11 @@ class _Configured(Table):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED_OPTIONS and "config" in vars(self) and value != getattr(self, name, value):
             raise InputError(f"table {self.table_name!r} is in a collection, which would not honour {name}={value!r}")
+        if name == "weight" and type(value) is Tensor and name not in self._parameters:
+            raise InputError(
+                f"table {self.table_name!r} is in a collection, which would not run the hook that keeps this weight "
+                "up to date: use torch.nn.utils.parametrize"
+            )
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
@@ -48,11 +53,27 @@ class ConfiguredEmbeddingBag(_Configured, EmbeddingBag):
     pass
 
 
+class FixedTables(nn.ModuleDict):
+    """A collection's tables by name. The lookup is planned for just these, in this order."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise InputError(
+            "a collection's tables cannot be added, removed or replaced: assign a table's `.weight` instead"
+        )
+
+    add_module = __delitem__ = __delattr__ = clear = _refuse
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) and value is not self._modules.get(name):
+            self._refuse()
+        super().__setattr__(name, value)
+
+
 def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.ModuleDict:
     """A module for each table, by name. Each can be called on its own, like its `torch.nn` namesake."""
     if not configs:
         raise InputError("at least one table is needed")
-    tables = nn.ModuleDict()
+    tables = FixedTables()
     for config in configs:
         if not config.name or "." in config.name:
             raise InputError(f"a table needs a name with no dot in it, not {config.name!r}")
@@ -64,7 +85,6 @@ def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.Modul
             raise InputError(f"table {config.name!r} is {config.data_type.name}; choose FP32, FP16 or BF16")
         if len(set(config.feature_names)) < len(config.feature_names):
             raise InputError(f"table {config.name!r} lists a feature twice: {config.feature_names}")
-        # Not `tables[name] = ...`, which refuses names such as "items", "keys" and "type" for being its methods.
         tables._modules[config.name] = _build_table(config, device)
     return tables
 
@@ -108,7 +128,10 @@ class TableSet(nn.Module):
             raise InputError(f"output_dtype must be float32, float16 or bfloat16, not {output_dtype}")
         self.add_module(self._TABLES, tables)
         self._names, self._skips = names, out_of_range == "skip"
-        self._recipe = Recipe(list(tables), features, str(output_dtype).removeprefix("torch."), self._skips).text()
+        widths = [table.weight.shape[1] for table in self._tables()]
+        self._recipe = Recipe(
+            list(tables), features, str(output_dtype).removeprefix("torch."), self._skips, widths=widths
+        ).text()
         with torch.inference_mode(False):
             self._skipped = torch.zeros(len(names), dtype=torch.int64, device="cpu")  # no buffer: it stays on the CPU
 

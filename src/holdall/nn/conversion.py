@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from holdall.errors import InputError
 from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
 from holdall.nn.config import TRAINABLE, EmbeddingBagConfig, EmbeddingConfig
-from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag, TableSet
+from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag, FixedTables, TableSet
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.table import Table
 
@@ -169,6 +169,7 @@ def _to_collection(module: Any, replacement: TableSet) -> None:
         original = getattr(module, replacement._TABLES)[name]
         original.__class__, original.config = type(table), table.config
         original.rename(name)
+    getattr(module, replacement._TABLES).__class__ = FixedTables
     for stale in _TORCHREC_ATTRIBUTES:
         vars(module).pop(stale, None)
     module.__class__ = type(replacement)

@@ -1,5 +1,6 @@
 """`torch.nn.Embedding` and `torch.nn.EmbeddingBag`, on holdall's kernels."""
 
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -140,8 +141,9 @@ def _look_up(module: Embedding | EmbeddingBag, pooling: str, batch: Batch) -> Te
     if module.max_norm is not None:
         require_indices("ids", batch.ids)
         offsets = checked(batch.offsets, batch.ids.shape[0])
-        with torch.no_grad():
-            _renormalize(module.weight, batch.ids, module.max_norm, module.norm_type, module.table_name)
+        # Without `no_grad`, torch.compile gives the table a dense gradient; with it, torch.export fails.
+        with nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
+            _renormalize(module.weight.detach(), batch.ids, module.max_norm, module.norm_type, module.table_name)
         batch = batch._replace(offsets=offsets)
     recipe = _recipe(module.table_name, pooling, padding, module.sparse, module.scale_grad_by_freq)
     return lookup(recipe, _KEYS, [module], batch)[0]

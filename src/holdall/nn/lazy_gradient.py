@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from holdall.errors import InputError
 from holdall.nn.row_gradient import RowGradient
 from holdall.nn.storage import CPU
+from holdall.nn.tracing import untraced
 
 aten = torch.ops.aten
 
@@ -27,12 +29,21 @@ class _Contents:
     dense: Tensor | None = None  # once set, this is the value, and `rows` just says which rows were looked up
 
 
+def _in_dense_form(name: str) -> Any:
+    def method(self: "LazyGradient", *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._turn_dense(), name)(*args, **kwargs)
+        return self if result is self._contents.dense else result
+
+    return method
+
+
 class LazyGradient(Tensor):
     _contents: _Contents
 
     @staticmethod
     def of(rows: RowGradient, dtype: torch.dtype, contents: _Contents | None = None) -> "LazyGradient":
         gradient: LazyGradient = Tensor._make_wrapper_subclass(LazyGradient, rows[:2], dtype=dtype, device=CPU)
+        torch._C._set_throw_on_mutable_data_ptr(gradient)  # C++ that wants its memory gets an error, not null
         gradient._contents = contents or _Contents(rows)
         return gradient
 
@@ -44,6 +55,7 @@ class LazyGradient(Tensor):
         rows, dense = self._contents.rows, self._contents.dense
         return rows if dense is None else RowGradient.of_tensor(dense, touched=rows.distinct_rows()[0])
 
+    @untraced
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         """The value as an ordinary tensor."""
         rows, dense = self._contents.rows, self._contents.dense
@@ -58,13 +70,9 @@ class LazyGradient(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        if (form := _LAZY_FORMS.get(op)) and (result := form(*args, **kwargs)) is not NotImplemented:
-            return result
-        # Operators outside aten, such as the collectives, may write to an argument without saying so.
-        keeps = op.namespace != "aten" or any(argument.alias_info for argument in op._schema.arguments)
-        dense_args, dense_kwargs = tree_map_only(cls, cls._turn_dense if keeps else cls.to_dense, (args, kwargs))
-        return op(*dense_args, **dense_kwargs)
+        if op is aten.detach.default:  # autograd's, for every table in every backward pass
+            return _alias(*args)
+        return _dispatch(op, args, kwargs or {})
 
     # What follows reaches a tensor's memory without going through an operator.
 
@@ -82,17 +90,11 @@ class LazyGradient(Tensor):
         Tensor.data.__set__(self, shell)  # type: ignore[attr-defined]
         self._contents = shell._contents
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._turn_dense().numpy(force=force)
+    numpy, data_ptr, __dlpack__ = _in_dense_form("numpy"), _in_dense_form("data_ptr"), _in_dense_form("__dlpack__")
+    share_memory_, apply_, map_ = _in_dense_form("share_memory_"), _in_dense_form("apply_"), _in_dense_form("map_")
 
     def tolist(self) -> list[Any]:
         return self.to_dense().tolist()
-
-    def data_ptr(self) -> int:
-        return self._turn_dense().data_ptr()
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._turn_dense().__dlpack__(*args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
@@ -106,6 +108,20 @@ class LazyGradient(Tensor):
         return (
             f"LazyGradient(size={tuple(self.shape)}, ids={sum(share.id_count for share in self._contents.rows.shares)})"
         )
+
+
+@untraced
+def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+    if (form := _LAZY_FORMS.get(op)) and (result := form(*args, **kwargs)) is not NotImplemented:
+        return result
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], LazyGradient):
+        raise InputError(f"{op} cannot change the shape of a table's gradient in place: use it on `.to_dense()`")
+    # Operators outside aten, such as the collectives, may write to an argument without saying so.
+    keeps = op.namespace != "aten" or any(argument.alias_info for argument in op._schema.arguments)
+    args, kwargs = tree_map_only(
+        LazyGradient, LazyGradient._turn_dense if keeps else LazyGradient.to_dense, (args, kwargs)
+    )
+    return op(*args, **kwargs)
 
 
 def as_tensor(rows: RowGradient, dtype: torch.dtype, *, sparse: bool) -> Tensor:
@@ -140,7 +156,7 @@ def _has_dimensions(factor: object) -> bool:
     return isinstance(factor, Tensor) and factor.dim() > 0
 
 
-@_form_of(aten.detach.default, aten.alias.default)
+@_form_of(aten.alias.default)
 def _alias(self: LazyGradient) -> Tensor:
     return LazyGradient.of(self._contents.rows, self.dtype, self._contents)
 
@@ -165,7 +181,7 @@ def _new_like(
         CPU,
     ):
         return NotImplemented
-    return LazyGradient.of(self._contents.rows._replace(shares=()), self.dtype)
+    return LazyGradient.of(self._contents.rows.zeroed(), self.dtype)
 
 
 @_form_of(aten.copy_.default)
@@ -178,7 +194,7 @@ def _copy_(self: Any, source: Any, non_blocking: bool = False) -> Any:
 
 @_form_of(aten.zero_.default)
 def _zero_(self: LazyGradient) -> Tensor:
-    self._contents.rows = self._contents.rows._replace(shares=())
+    self._contents.rows = self._contents.rows.zeroed()
     if self._contents.dense is not None:
         self._contents.dense.zero_()
     return self
@@ -264,6 +280,12 @@ def _zero_each_(tensors: list[Tensor]) -> None:
 def _mul_each_(tensors: list[Tensor], factor: Any) -> None:
     for tensor in tensors:
         tensor.mul_(factor)
+
+
+@_form_of(aten._foreach_div_.Tensor, aten._foreach_div_.Scalar)
+def _div_each_(tensors: list[Tensor], divisor: Any) -> None:
+    for tensor in tensors:
+        tensor.div_(divisor)
 
 
 @_form_of(aten._amp_foreach_non_finite_check_and_unscale_.default)

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
+from holdall.errors import InputError
 from holdall.nn import cpu, operators
 from holdall.nn.lazy_gradient import as_tensor
 from holdall.nn.plan import Batch, Plan, plan_for
 from holdall.nn.row_gradient import private_copy, table_gradients
-from holdall.nn.table import Table, anchor_of, weights_of
+from holdall.nn.table import Table, anchor_of, renew_anchors, weights_of
 from holdall.nn.tracing import is_watched
 
 _requires_grad = attrgetter("requires_grad")
@@ -24,9 +25,11 @@ def lookup(recipe: str, keys: Sequence[str], tables: Iterable[Table], batch: Bat
     if is_watched() or weights[0].is_meta:
         return operators.call(recipe, keys, weights, [anchor_of(table) for table in tables], batch)
     plan, sample_weights = plan_for(recipe, tuple(keys)), batch.sample_weights
-    if torch.is_grad_enabled() and any(
-        map(_requires_grad, weights if sample_weights is None else [sample_weights, *weights])
-    ):
+    trains = torch.is_grad_enabled() and any(
+        map(_requires_grad, [*weights, *(() if sample_weights is None else [sample_weights])])
+    )
+    if trains or forward_ad._current_level >= 0:  # `_Lookup` refuses a tangent, which the kernel would drop
+        renew_anchors(tables)
         return _Lookup.apply(plan, batch, sample_weights, *weights)  # type: ignore[no-any-return, no-untyped-call]
     pooled, _, skipped = cpu.forward(plan, weights, batch)
     return pooled, skipped
@@ -39,18 +42,33 @@ class _Lookup(torch.autograd.Function):
         ctx.plan, ctx.bags_per_key = plan, batch.bags_per_key
         ctx.shapes, ctx.dtypes = [table.shape for table in tables], [table.dtype for table in tables]
         # Only the sample weights' gradient reads the tables. Without it, they are free to change before backward.
-        ctx.save_for_backward(*private_copy(batch)[:3], *(tables if ctx.needs_input_grad[2] else ()))
+        ctx.save_for_backward(*private_copy(batch)[:3], *([sample_weights, *tables] if ctx.needs_input_grad[2] else ()))
         return pooled, skipped
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: None) -> Any:
-        ids, offsets, sample_weights, *tables = ctx.saved_tensors
+        ids, offsets, sample_weights, *inputs = ctx.saved_tensors
         plan, batch, wanted = ctx.plan, Batch(ids, offsets, sample_weights, ctx.bags_per_key), ctx.needs_input_grad[3:]
-        of_sample_weights = cpu.sample_weight_gradient(plan, tables, batch, gradient) if tables else None
-        of_tables: list[Tensor | None] = [None] * len(wanted)
-        if any(wanted):
-            for number, rows in enumerate(table_gradients(plan, ctx.shapes, batch, gradient, ctx.winners)):
-                if wanted[number]:
-                    of_tables[number] = as_tensor(rows, ctx.dtypes[number], sparse=plan.recipe.sparse_gradient)
-        return None, None, of_sample_weights, *of_tables
+        results: list[Tensor | None] = [None] * (1 + len(wanted))
+        with torch.no_grad():
+            if inputs:
+                results[0] = cpu.sample_weight_gradient(plan, inputs[1:], batch, gradient)
+            if any(wanted):
+                for number, rows in enumerate(table_gradients(plan, ctx.shapes, batch, gradient, ctx.winners)):
+                    if wanted[number]:
+                        results[1 + number] = as_tensor(rows, ctx.dtypes[number], sparse=plan.recipe.sparse_gradient)
+        if torch.is_grad_enabled():
+            results = [each if each is None else _FirstDerivative.apply([each], gradient, *inputs) for each in results]  # type: ignore[no-untyped-call]
+        return None, None, *results
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """Under `create_graph`, ties a gradient to what it depends on, so that its derivative cannot pass for zero."""
+
+    @staticmethod
+    def forward(ctx: Any, boxed: list[Tensor], *sources: Tensor) -> Tensor:
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise InputError("holdall's tables have no second derivatives")

@@ -41,6 +41,7 @@ class Recipe(NamedTuple):
     skip_bad_ids: bool = False
     sparse_gradient: bool = False
     scale_gradient_by_frequency: bool = False
+    widths: Sequence[int] = ()  # of the tables, if the module relies on them
 
     def text(self) -> str:
         return json.dumps({"version": 1, **self._asdict()})
@@ -93,6 +94,9 @@ class Plan:
                 raise InputError(f"{name} {table.dtype}; a table must be float32, float16 or bfloat16")
             if table.dim() != 2 or table.shape[1] < 1:
                 raise InputError(f"{name} of the shape {tuple(table.shape)}; it must be [rows, width]")
+        for (name, table), width in zip(named, self.recipe.widths, strict=False):
+            if table.shape[1] != width:
+                raise InputError(f"{name} {table.shape[1]} wide, but its config says {width}")
         ids, offsets, weights, _ = batch
         require_indices("ids", ids)
         require_indices("offsets", offsets)

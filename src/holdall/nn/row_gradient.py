@@ -14,6 +14,8 @@ from holdall.kernels.cpu.matrix import CACHE_LINE, lines
 from holdall.nn.plan import Batch, Plan
 from holdall.nn.storage import batch_buffer
 
+KEPT_LOOKUPS = 32  # more would hold more batches in memory; fewer would sum the same rows more often
+
 
 class Share(NamedTuple):
     """What one feature of one backward pass adds to a table's gradient.
@@ -58,6 +60,7 @@ class RowGradient(NamedTuple):
     rows: int
     width: int
     shares: tuple[Share, ...] = ()
+    summed: bool = False  # whether some of the lookups' output gradients have been added up already
 
     @classmethod
     def of_tensor(cls, gradient: Tensor, touched: Tensor | None = None) -> Self:
@@ -72,10 +75,17 @@ class RowGradient(NamedTuple):
             used = gradient.any(dim=1)
             numbers = (used if touched is None else used.index_fill_(0, touched, True)).nonzero()[:, 0]
             values = gradient[numbers]
-        return cls(rows, width, (Share.of_rows(numbers, values),))
+        return cls(rows, width, (Share.of_rows(numbers, values),), summed=True)
 
     def plus(self, other: "RowGradient") -> Self:
-        return self._replace(shares=self.shares + other.shares)
+        """Past `KEPT_LOOKUPS`, the sum is worked out, or a gradient that is never zeroed would keep every batch."""
+        total = self._replace(shares=self.shares + other.shares, summed=self.summed or other.summed)
+        if len({id(share.gradient) for share in total.shares}) > KEPT_LOOKUPS:
+            return self._replace(shares=(Share.of_rows(*total.distinct_rows()),), summed=True)
+        return total
+
+    def zeroed(self) -> Self:
+        return self._replace(shares=(), summed=False)
 
     def times(self, factor: float) -> Self:
         if factor == 1:
@@ -122,7 +132,7 @@ class RowGradient(NamedTuple):
 
 def group(gradients: Sequence[RowGradient], cut_for: int | None = None) -> grouping.Grouping:
     """Find the distinct rows of several tables at once. Keep `gradients` for as long as the result."""
-    described = [grouping.Gradient(rows, width, [*map(Share.source, shares)]) for rows, width, shares in gradients]
+    described = [grouping.Gradient(rows, width, [*map(Share.source, shares)]) for rows, width, shares, _ in gradients]
     return grouping.Grouping(described, torch.get_num_threads(), cut_for)
 
 

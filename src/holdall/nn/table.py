@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from holdall.nn.anchor import Anchor
+from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.plan import FLOAT_DTYPES
 from holdall.nn.tracing import at_trace_time
 
@@ -35,6 +36,11 @@ class Table(nn.Module):
         self._adopt_weight()
         return self
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._anchor = None  # loading may swap the tensor too
+        nn.Module._load_from_state_dict(self, *args, **kwargs)
+        self._adopt_weight()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**nn.Module.__getstate__(self), "_anchor": None}
 
@@ -61,7 +67,10 @@ class Table(nn.Module):
 
 def table_name(parameter: Tensor) -> str | None:
     """The name of the table that this parameter is, if it is one."""
-    return getattr(parameter, _MARK, None)
+    # In an exported program, no module marks the weight, but its gradient gives it away.
+    if (name := getattr(parameter, _MARK, None)) is None and isinstance(parameter.grad, LazyGradient):
+        setattr(parameter, _MARK, name := Table.table_name)
+    return name
 
 
 def weights_of(tables: Iterable[Table]) -> list[Tensor]:
@@ -80,6 +89,12 @@ def anchor_of(table: Table) -> Tensor | None:
     return anchor.scalar if anchor is not None and anchor.weight is weight and weight.requires_grad else None
 
 
+def renew_anchors(tables: Iterable[Table]) -> None:
+    """If a weight's `.data` was replaced, its anchor holds autograd to the old shape, even in eager mode."""
+    for table in tables if _anchoring else ():
+        table._ensure_anchor()
+
+
 _live_tables = WeakSet[Table]()
 _anchoring = False
 
@@ -94,6 +109,5 @@ def _start_anchoring() -> bool:
     if torch.compiler.is_exporting():
         return False
     _anchoring = True
-    for table in [*_live_tables]:
-        table._ensure_anchor()
+    renew_anchors([*_live_tables])
     return True

@@ -22,3 +22,8 @@ def at_trace_time(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, less the second that it spends importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def untraced(function: Function) -> Function:
+    """`torch.compiler.disable`, but it imports Dynamo only once it is called."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]

@@ -11,9 +11,10 @@ from torch.optim.optimizer import ParamsT
 
 from holdall.errors import InputError
 from holdall.kernels.formula import Extent
-from holdall.kernels.rules import Rule, StateVariable
+from holdall.kernels.rules import Rule, StateVariable, trace
 from holdall.nn.storage import allocate
 from holdall.nn.table import table_name
+from holdall.nn.tracing import untraced
 from holdall.optim import dense, in_backward, tables
 from holdall.optim.step import Settings, Step
 
@@ -50,6 +51,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
+            if "in_backward" in param_group:
+                raise InputError("in_backward is for the whole optimizer: give those tables an optimizer of their own")
             self._settings(self.defaults | param_group)
         super().add_param_group(param_group)
         in_backward.claim(self.param_groups[-1]["params"], self._update_tables if self._in_backward else None)
@@ -69,18 +72,22 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._update(tables_only=False)
+        if not getattr(self, "found_inf", False):  # `GradScaler.step` sets this and `grad_scale`
+            self._update(tables_only=False)
         return loss
 
     def _update_tables(self) -> None:
         for step in self._update(tables_only=True):
             step.parameter.grad = None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     @torch.no_grad()
     def _update(self, *, tables_only: bool) -> list[Step]:
         """All that can fail comes before the first write."""
         steps = [step for group in self.param_groups for step in self._steps(group, tables_only)]
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for step in steps:
+                step.gradient.div_(float(scale))
         if of_tables := [step for step in steps if step.table is not None]:
             tables.update(of_tables)
         for step in steps:
@@ -119,19 +126,32 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state is copied, and stays f32 where torch would round it to the parameter's dtype."""
+        loaded: dict[Any, Group] = {}  # by the checkpoint's numbers for the parameters
 
-        def restore(optimizer: torch.optim.Optimizer) -> None:
-            for number, parameter in zip(
-                *(_members(each) for each in (final["param_groups"], self.param_groups)), strict=True
-            ):
-                for name, value in final["state"].get(number, {}).items():
-                    if isinstance(value, Tensor) and name != "step":
-                        own = allocate(value.shape, _state_dtype(parameter), parameter.device)
-                        self.state[parameter][name] = own.copy_(value)
+        def inspect(optimizer: object, given: dict[str, Any]) -> None:  # runs after the user's own hooks
+            for group in given["param_groups"]:
+                needed = {variable.name for variable in trace(self._settings(self.defaults | group)[0]).state}
+                for number in group["params"]:
+                    state = given["state"].get(number, {})
+                    loaded[number] = {
+                        name: each for name, each in state.items() if isinstance(each, Tensor) and name != "step"
+                    }
+                    if loaded[number] and needed - loaded[number].keys():
+                        raise InputError(
+                            f"the checkpoint has the state {[*loaded[number]]}, "
+                            f"but {type(self).__name__} needs {sorted(needed)}"
+                        )
 
-        final: dict[str, Any] = {}  # what the user's hooks, which run before ours, have made of `state_dict`
+        def restore(optimizer: object) -> None:
+            for tensors, parameter in zip(loaded.values(), _members(self.param_groups), strict=True):
+                for name, tensor in tensors.items():
+                    self.state[parameter][name] = _new_state(tensor.shape, parameter).copy_(tensor)
+                    self.state[parameter].setdefault(
+                        "step", 1
+                    )  # torch's SGD does not count, but its first step is past
+
         with (
-            self.register_load_state_dict_pre_hook(lambda optimizer, given: final.update(given)),
+            self.register_load_state_dict_pre_hook(inspect),
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict(state_dict)
@@ -149,10 +169,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this: the one chance to tell that a scaler is in use."""
+        """`GradScaler.step` asks this, and then leaves unscaling to `step`, which can do it for fp16 tables too."""
         if self._in_backward:
-            raise InputError("in_backward=True has applied gradients that GradScaler had scaled: use one or the other")
-        return False
+            raise InputError(
+                "in_backward=True has applied gradients that GradScaler had scaled, so the tables are spoilt: "
+                "load them again, and use one or the other"
+            )
+        return True
 
 
 _UPPER_BOUNDS = dict.fromkeys(
@@ -184,13 +207,19 @@ def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: 
     dtype, device = _state_dtype(parameter), parameter.device
     tensor: Tensor | None = state.get(variable.name)
     if tensor is None:
-        tensor = state[variable.name] = allocate(shape, dtype, device).fill_(group.get("initial_accumulator_value", 0))
+        tensor = state[variable.name] = _new_state(shape, parameter).fill_(group.get("initial_accumulator_value", 0))
     elif (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
         raise InputError(
-            f"the state {variable.name!r} of {'a parameter' if table is None else f'table {table!r}'} is {tensor.dtype} "
-            f"{tuple(tensor.shape)} on {tensor.device}, but this optimizer needs {dtype} {tuple(shape)} on {device}"
+            f"the state {variable.name!r} of {'a parameter' if table is None else f'table {table!r}'} is "
+            f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}, "
+            f"but this optimizer needs {dtype} {tuple(shape)} on {device}"
         )
     return tensor
+
+
+def _new_state(shape: torch.Size, parameter: Tensor) -> Tensor:
+    with torch.inference_mode(False):  # or later steps could not write to it
+        return allocate(shape, _state_dtype(parameter), parameter.device)
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:

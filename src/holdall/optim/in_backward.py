@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from holdall.errors import InputError
 from holdall.nn.table import table_name
 
 Update = Callable[[], None]  # applies the gradients of all an optimizer's tables, and drops them
@@ -14,13 +15,11 @@ Update = Callable[[], None]  # applies the gradients of all an optimizer's table
 
 def claim(parameters: Iterable[Tensor], update: Update | None) -> None:
     """The newest optimizer of a table decides whether, and how, it is updated in backward."""
-    for table in parameters:
-        if table_name(table) is None:
-            continue
+    for table in parameters:  # all of them: one that is being copied is not marked as a table yet
         hooks = table._post_accumulate_grad_hooks or {}
         for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
             del hooks[key]
-        if update is not None:
+        if update is not None and table.is_floating_point():
             trains = table.requires_grad
             table.requires_grad_(True).register_post_accumulate_grad_hook(_Hook(update))  # it may thaw later
             table.requires_grad_(trains)
@@ -32,10 +31,16 @@ class _Hook:
 
     def __call__(self, table: Tensor) -> None:
         # Queued twice over, to come after whatever else this pass queues, such as DistributedDataParallel's average.
-        _at_end_of_pass(partial(_at_end_of_pass, partial(self._finish, table)))
+        if table_name(table) is not None:
+            _at_end_of_pass(partial(_at_end_of_pass, partial(self._finish, table)))
 
     def _finish(self, table: Tensor) -> None:
         """The first table to get here takes all the optimizer's tables along, in one launch."""
+        if torch._C._current_autograd_node() is not None:
+            raise InputError(
+                "in_backward=True cannot update a table inside another backward pass, which may still read it: "
+                "checkpoint with use_reentrant=False"
+            )
         if table.grad is not None:
             self._update()
 

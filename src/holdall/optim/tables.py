@@ -11,7 +11,7 @@ from holdall.errors import InputError
 from holdall.kernels import noise
 from holdall.kernels.cpu.update import Spec, Update, update_rows
 from holdall.nn.lazy_gradient import LazyGradient
-from holdall.nn.row_gradient import RowGradient, group
+from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient, group
 from holdall.nn.storage import ROW_FORMATS, address
 from holdall.optim.step import Settings, Step
 
@@ -54,13 +54,15 @@ def _kernel(settings: Settings, dtype: torch.dtype, width: int, name: str | None
 
 def _rows(gradient: Any, limit: float | None, name: str | None) -> RowGradient:
     if isinstance(gradient, LazyGradient):
-        if limit is None or gradient.is_lazy:
-            return gradient.row_gradient() if limit is None else gradient.row_gradient().clamped(limit)
-    elif not gradient.is_cpu or gradient.dim() != 2:
+        rows = gradient.row_gradient()
+    elif gradient.is_cpu and gradient.dim() == 2:
+        rows = RowGradient.of_tensor(gradient)
+    else:
         raise InputError(f"the gradient of table {name!r} must be a matrix on the CPU")
-    elif limit is None:
-        return RowGradient.of_tensor(gradient)
-    raise InputError(
-        f"max_gradient clips before repeated ids are summed, but the gradient of table {name!r} is summed "
-        "already: sparse=True, DistributedDataParallel and other uses of the weight or its .grad all do that"
-    )
+    if limit is not None and rows.summed:
+        raise InputError(
+            f"max_gradient clips before repeated ids are summed, but the gradient of table {name!r} is summed already. "
+            "sparse=True, DistributedDataParallel, other uses of the weight or its .grad, and accumulating more than "
+            f"{KEPT_LOOKUPS} lookups all do that"
+        )
+    return rows if limit is None else rows.clamped(limit)

@@ -46,6 +46,8 @@ MOST_PARTS = 256  # of one table: each is a stream that `scatter` writes to
 CHUNK_IDS = 8192  # ids and bags in one task of `scatter`
 SERIAL_IDS = 512  # below this, waking the other threads costs more than they save
 
+_CHANGED = "the offsets of a lookup changed before its backward pass, and no longer fit its ids"
+
 
 class Entry(Record):
     """One id of a batch, as `scatter` leaves it."""
@@ -207,6 +209,8 @@ class Grouping:
         counts = [sum([source.id_count for source in gradient.sources]) for gradient in gradients]
         if max(counts + [source.bags for source in sources]) >= 2**31:
             raise InputError("one step takes fewer than 2^31 ids of a table: call step() more often")
+        if any(source.id_count < 0 for source in sources):
+            raise InputError(_CHANGED)
         self._threads = threads if sum(counts) >= SERIAL_IDS else 1
         part_ids = min(max(sum(counts) // (PARTS_A_THREAD * (cut_for or threads)), PART_IDS[0]), PART_IDS[1])
         self.parts = [min(count // part_ids or 1, MOST_PARTS) for count in counts]
@@ -235,7 +239,7 @@ class Grouping:
         )
         scatter.compiled(None).launch(Work.new.from_buffer_copy(self._job), self._threads)
         if any(source.batch.bad_offsets for source in self._sources):
-            raise InputError("the offsets of a lookup changed before its backward pass, and no longer fit its ids")
+            raise InputError(_CHANGED)
 
     def run(self, routines: Sequence[tuple[Compiled, Any]]) -> None:
         """Pass each table's chains to its routine, along with a structure of the routine's own kind. Call it once."""
