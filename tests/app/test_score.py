@@ -7,7 +7,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from holdall.app.clicks import LABEL
 from holdall.app.folder import read_folder, write_folder
-from holdall.app.score import evaluate, predict
+from holdall.app.score import Scored, evaluate, predict
+from holdall.app.train import train
 from holdall.data import delimited
 from holdall.errors import InputError
 from tests.data.files import write
@@ -36,7 +37,7 @@ def test_evaluate_agrees_with_scikit_learn_on_the_predicted_scores(clicks, table
     scores, labels = scores_of("a.csv", table), table[LABEL].to_numpy()
     assert metrics.auc == pytest.approx(roc_auc_score(labels, scores), abs=1e-6)
     assert metrics.logloss == pytest.approx(log_loss(labels, scores), abs=1e-6)
-    assert (metrics.rows, scored.mostly_unseen) == (len(table), {})
+    assert (metrics.rows, scored) == (len(table), Scored(len(table), {}, {}, {}))
 
 
 def test_scores_do_not_depend_on_the_format_or_the_other_columns(table, scores_of):
@@ -71,6 +72,14 @@ def test_no_rows_give_no_scores(scores_of):
 def test_ids_spelled_another_way_are_reported(clicks, tmp_path):
     data = write(tmp_path / "a.csv", HEADER + "1,1,film,PHONE,1,1\n" * 30)
     assert predict(clicks / "model", data, out=tmp_path / "scores.csv").mostly_unseen == {"device": 1}
+
+
+def test_unseen_ids_are_reported_in_a_column_that_is_also_a_number(tmp_path):
+    x = np.random.default_rng(0).integers(200, size=4000)
+    fitted = train(write(tmp_path / "a.csv", {"x": 2 * x, "y": x % 2}), label="y", out=tmp_path / "model")
+    assert [feature.kind for feature in fitted.model.encoding.features.values()] == ["number", "id"]
+    scored = predict(tmp_path / "model", write(tmp_path / "b.csv", {"x": 2 * x + 1}), out=tmp_path / "scores.csv")
+    assert scored.mostly_unseen == {"x": 1}
 
 
 def test_a_failed_prediction_keeps_the_old_scores(clicks, tmp_path, monkeypatch):

@@ -42,9 +42,9 @@ def test_public_data_sets(tmp_path, name, label, drop, logloss):
 
 
 @needs_shared
-def test_rare_clicks_give_small_scores(tmp_path):
+def test_rare_clicks_give_small_scores_and_no_gain(tmp_path):
     data = SHARED / "open-bandit/bts_men.csv.gz"
-    train(data, label="click", out=tmp_path / "model")
+    assert train(data, label="click", out=tmp_path / "model").useless
     assert scores(tmp_path / "model", data, tmp_path).mean() == pytest.approx(69 / 10_000, rel=0.2)
 
 

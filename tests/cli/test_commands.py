@@ -70,8 +70,36 @@ def test_progress_in_a_log_is_plain_lines(holdall_command, monkeypatch):
 
 
 def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, tmp_path):
-    write(tmp_path / "data.csv", {"x": ["a", "b"] * 100, "y": [0, 1] * 100})
-    assert "gives the label away" in holdall_command(*TRAIN).err
+    noise = np.random.default_rng(0).normal(size=200)
+    copies = {"words": ["a", "b"] * 100, "flipped": [1, 0] * 100, "filled": [None, 2.5] * 100}
+    write(tmp_path / "data.csv", {"noise": noise, **copies, "y": [0, 1] * 100})
+    warnings = holdall_command(*TRAIN).err.splitlines()
+    assert [line.split(";")[0] for line in warnings] == [
+        f"warning: column {name!r} alone gives the label away" for name in copies
+    ]
+
+
+def test_a_leak_through_two_columns_names_neither(holdall_command, tmp_path):
+    a, b = np.random.default_rng(0).integers(2, size=(2, 1000))
+    write(tmp_path / "data.csv", {"a": a, "b": b, "y": a ^ b})
+    assert "if a column gives the label away" in holdall_command(*TRAIN).err
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_model_of_noise_gets_a_warning(holdall_command, tmp_path, seed):
+    random = np.random.default_rng(seed)
+    write(tmp_path / "data.csv", {"x": random.normal(size=3000), "y": random.random(3000) < 0.1})
+    assert "than always giving the base rate" in holdall_command(*TRAIN).err
+
+
+@pytest.mark.parametrize("command", ["evaluate model new.csv", "predict model new.csv --out scores.csv"])
+def test_numbers_unlike_those_of_training_get_a_warning(holdall_command, tmp_path, command):
+    assert holdall_command(*TRAIN).err == ""
+    columns = {"x": ["NA"] * 40, "c": [-99, 99, None, None] * 10, "d": [0, 0, 99, None] * 10, "a,b": [0] * 40}
+    write(tmp_path / "new.csv", columns | {ODD_NAME: ["[red]"] * 40, "y": [0, 1] * 20})
+    missing, outside = holdall_command(*command.split()).err.splitlines()
+    assert "100% of the numbers in column 'x' are missing" in missing
+    assert "100% of the numbers in column 'c' are outside the range" in outside
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from holdall.data.kinds import guess
+from tests.data.files import prepared, write
 
 NUMBERS = [str(n) for n in range(100)]
 
@@ -60,6 +61,21 @@ def test_kind_from_values(cells, expected):
 def test_a_data_frame_s_index_is_left_out_even_when_shuffled(name):
     assert kinds(name, [5, 2, 9]) == ()
     assert kinds(name, [5, 2, 2]) == ("number",)
+
+
+def test_a_list_needs_a_real_share_of_the_filled_cells():
+    titles = pa.array(["Heat", "Up"] * 2000 + ["This | That"])
+    stray = guess("title", titles, np.zeros(len(titles), np.bool_))
+    assert (stray.kinds, stray.hint) == (("id",), "too few cells hold | for a list")
+    assert kinds("tags", ["a|b"] + ["a"] * 9 + [""] * 4000) == ("list",)
+
+
+@pytest.mark.parametrize("name", ["genres", "genre_ids"])
+@pytest.mark.parametrize("distinct", [3, 100])  # with 100, the column is left out
+def test_lists_in_brackets_get_a_hint(tmp_path, name, distinct):
+    columns = {name: [f"[28, {n % distinct}]" for n in range(100)], "x": ["[a]", "b, c"] * 50, "y": [0, 1] * 50}
+    decisions = prepared(write(tmp_path / "a.csv", columns)).decisions
+    assert ["lists are written with |" in decision.reason for decision in decisions] == [True, False]
 
 
 def test_fractions_are_numbers_whatever_their_name():

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from holdall.app.metrics import Labels, Logits, Metrics, base_logit, log_loss
 from holdall.app.network import Network
 from holdall.app.saved import Architecture, SavedModel
+from holdall.app.verdict import SUSPICIOUS_AUC, beats_base_rate, telltale_columns
 from holdall.data import Progress, TrainingData
 from holdall.errors import HoldallError
 from holdall.optim import RowWiseAdagrad
@@ -40,6 +41,15 @@ class Fitted:
     held_out: Metrics
     base_logloss: float  # on the held-out rows, of always answering the share of positives
     best_epoch: float
+    telltales: list[str]  # columns that each give the label away
+
+    @property
+    def useless(self) -> bool:
+        return not beats_base_rate(self.held_out, self.base_logloss)
+
+    @property
+    def suspicious(self) -> bool:
+        return self.held_out.auc >= SUSPICIOUS_AUC
 
 
 def fit(data: TrainingData, *, seed: int, progress: Progress) -> Fitted:
@@ -83,6 +93,7 @@ def fit(data: TrainingData, *, seed: int, progress: Progress) -> Fitted:
         Metrics.of(averaged.logits(held_examples), held_labels),
         log_loss(np.full(len(held_labels), base_logit(held_labels)), held_labels),
         best_step / epoch_steps,
+        telltale_columns(data),
     )
 
 

@@ -16,13 +16,30 @@ from holdall.app.saved import SavedModel
 from holdall.data import Batch, Examples, LabelReader, Progress, open_source, require_both_classes
 from holdall.errors import InputError
 
-MOSTLY_UNSEEN = 0.9  # a long tail of rare ids seldom gets this far; ids spelled another way do
+NEARLY_ALL = 0.9  # rare ids and outliers seldom get this far; ids spelled another way and other units do
 
 
 @dataclass(frozen=True)
 class Scored:
     rows: int
     mostly_unseen: dict[str, float]  # column -> the share of its ids that the model has no row for
+    mostly_missing: dict[str, float]  # column of numbers -> the share of its rows that have none
+    mostly_outside: dict[str, float]  # column -> the share of its numbers outside the training range
+
+
+class _Tally:
+    """For each column, how many of its values are odd in one way."""
+
+    def __init__(self) -> None:
+        self._odd, self._total = Counter[str](), Counter[str]()
+
+    def add(self, column: str, odd: int, total: int) -> None:
+        self._odd[column] += odd
+        self._total[column] += total
+
+    def nearly_all(self) -> dict[str, float]:
+        shares = {column: odd / self._total[column] for column, odd in self._odd.items() if odd}
+        return {column: share for column, share in shares.items() if share > NEARLY_ALL}
 
 
 class Scorer:
@@ -35,7 +52,7 @@ class Scorer:
         self._columns = self.encoding.columns + ([self.encoding.label] if labelled else [])
         self.source.require(self._columns)
         self._rows = 0
-        self._ids, self._unseen = Counter[str](), Counter[str]()
+        self._unseen, self._missing, self._outside = _Tally(), _Tally(), _Tally()
 
         from holdall.app.network import Network
 
@@ -49,15 +66,17 @@ class Scorer:
         for batch in self.source.batches(self._columns):
             encoded = self.encoding.encode(batch)
             for feature, cells in zip(self.encoding.features.values(), encoded, strict=True):
-                self._ids[feature.column] += len(cells.values) + cells.unseen
-                self._unseen[feature.column] += cells.unseen
+                if feature.kind == "number":
+                    self._missing.add(feature.column, cells.missing, len(batch))
+                    self._outside.add(feature.column, cells.outside, len(batch) - cells.missing)
+                else:
+                    self._unseen.add(feature.column, cells.unseen, len(cells.values) + cells.unseen)
             self._rows += len(batch)
             yield batch, self._network.logits(Examples.join(encoded))
             progress("Scoring", batch.done)
 
     def summary(self) -> Scored:
-        shares = {column: unseen / self._ids[column] for column, unseen in self._unseen.items() if unseen}
-        return Scored(self._rows, {column: share for column, share in shares.items() if share > MOSTLY_UNSEEN})
+        return Scored(self._rows, self._unseen.nearly_all(), self._missing.nearly_all(), self._outside.nearly_all())
 
 
 def evaluate(model: Path, data: Path, *, progress: Progress = lambda *_: None) -> tuple[Metrics, Scored]:

@@ -80,7 +80,7 @@ def evaluate(
 
     with ProgressBar() as bar:
         metrics, scored = evaluate(model, data, progress=bar)
-    display.warn_of_unseen(scored)
+    display.warn_of_unfamiliar(scored)
     if as_json:
         print(json.dumps(asdict(metrics)))
     else:
@@ -98,7 +98,7 @@ def predict(
 
     with ProgressBar() as bar:
         scored = predict(model, data, out=out, progress=bar)
-    display.warn_of_unseen(scored)
+    display.warn_of_unfamiliar(scored)
     display.say(f"Wrote {scored.rows:,} scores to {out}")
 
 

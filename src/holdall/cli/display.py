@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from holdall.app.score import Scored
     from holdall.data import TrainingData
 
-SUSPICIOUS_AUC = 0.999
-
 
 def say(text: str, style: str | None = None) -> None:
     _console().print(text, style=style, soft_wrap=True)
@@ -54,9 +52,15 @@ def show_fitted(fitted: Fitted) -> None:
         f"Kept the weights of epoch {fitted.best_epoch:.1f}. Held-out AUC {metrics.auc:.4f}, "
         f"log loss {metrics.logloss:.4f} ({fitted.base_logloss:.4f} without a model)."
     )
-    if metrics.logloss >= fitted.base_logloss:
-        warn("the model is no better than a constant; it needs more rows, or columns that bear on the label")
-    elif metrics.auc >= SUSPICIOUS_AUC:
+    if fitted.useless:
+        warn(
+            "on the held-out rows the model is no better, beyond chance, than always giving the base rate; "
+            "it needs more rows, or columns that bear on the label"
+        )
+    elif fitted.telltales:
+        for column in fitted.telltales:
+            warn(f"column {column!r} alone gives the label away; unless it is known before the label is, --drop it")
+    elif fitted.suspicious:
         warn("the held-out rows are told apart almost perfectly; if a column gives the label away, --drop it")
 
 
@@ -64,9 +68,16 @@ def show_metrics(metrics: Metrics) -> None:
     say(f"auc      {metrics.auc:.4f}\nlogloss  {metrics.logloss:.4f}\nrows     {metrics.rows:,}")
 
 
-def warn_of_unseen(scored: Scored) -> None:
+def warn_of_unfamiliar(scored: Scored) -> None:
     for column, share in scored.mostly_unseen.items():
         warn(f"{share:.0%} of the ids in column {column!r} are unknown to the model; are they spelled as in training?")
+    for column, share in scored.mostly_missing.items():
+        warn(f"{share:.0%} of the numbers in column {column!r} are missing; was it as empty in training?")
+    for column, share in scored.mostly_outside.items():
+        warn(
+            f"{share:.0%} of the numbers in column {column!r} are outside the range seen in training, "
+            "and count as its nearest end; are they in the same units?"
+        )
 
 
 def _console(*, stderr: bool = False) -> Console:

@@ -16,6 +16,8 @@ class Encoded:
     lengths: NDArray[np.int32]  # [rows]
     dense: NDArray[np.float32] | None = None  # [rows]
     unseen: int = 0  # ids that were left out of their bags, having no row in the table
+    missing: int = 0  # rows that have no number
+    outside: int = 0  # numbers below or above all those of training
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,13 @@ class NumberFeature:
         count, missing = len(self.knots), np.isnan(numbers)
         rows = np.where(missing, count, np.searchsorted(self.knots[:-1], numbers))
         dense = np.where(missing, 0.0, np.interp(numbers, self.knots, np.linspace(-1.0, 1.0, count)).clip(-1, 1))
-        return Encoded(rows.astype(np.int32), np.ones(len(numbers), np.int32), dense.astype(np.float32))
+        return Encoded(
+            rows.astype(np.int32),
+            np.ones(len(numbers), np.int32),
+            dense.astype(np.float32),
+            missing=int(missing.sum()),
+            outside=int(((numbers < self.knots[0]) | (numbers > self.knots[-1])).sum()),
+        )
 
 
 @dataclass(frozen=True)

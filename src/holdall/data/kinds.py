@@ -26,7 +26,9 @@ FRACTION = r"^[-+]?\d*[.,]\d+$"
 DRESSED_NUMBER = (
     r"^['(]?[-+−]?\p{Sc}?\pZ?[-−]?(\d{1,3}([,.'’\pZ]\d{3})+|\d+)([.,]\d+)?([eE][-+]?\d+)?\pZ?[%\p{Sc}]?[)-]?$"
 )
+BRACKETED_LIST = r"(?s)^[\[({].*[,;\s].*[\])}]$"  # how Python, JSON, NumPy and SQL print a list
 
+LIST_SHARE = 0.05  # of the filled cells; less takes stray separators in text for lists, more misses short lists
 MOSTLY = 0.8  # with this share of numbers among the distinct values, the rest are taken for mistakes
 FEW_VALUES = 20  # so few whole numbers lose nothing as ids, which lets "1", "2", "3+" be read
 SURPRISE = 6.0  # standard deviations; chance alone should not pass it in any of a thousand columns
@@ -36,6 +38,7 @@ SURPRISE = 6.0  # standard deviations; chance alone should not pass it in any of
 class Guess:
     kinds: tuple[Kind, ...]  # none leaves the column out
     reason: str
+    hint: str = ""  # shown after the reason, even if the column is later left out for another
 
 
 def guess(name: str, cells: pa.Array, labels: NDArray[np.bool_]) -> Guess:
@@ -47,20 +50,25 @@ def guess(name: str, cells: pa.Array, labels: NDArray[np.bool_]) -> Guess:
     if not is_scalar(cells.type):
         return Guess((), f"values of type {cells.type} are not used")
     try:
-        distinct = pc.unique(as_text(cells))
+        text = as_text(cells)
     except BadCell:
         return Guess((), "bytes that are not text are not used")
+    distinct = pc.unique(text)
     if re.fullmatch(INDEX_NAME, name) and len(distinct) == len(cells) and _share(distinct, WHOLE) == 1:
         return Guess((), "counts the rows")
-    values = distinct.filter(pc.invert(pc.is_in(distinct, pa.array(NO_NUMBER))))
+    filled = text.filter(pc.invert(pc.is_in(text, pa.array(NO_NUMBER))))
+    values = pc.unique(filled)
     if len(values) == 0:
         return Guess(("id",), "hardly any values")
-    if pc.match_substring(values, LIST_SEPARATOR).true_count:
+    joined = pc.match_substring(filled, LIST_SEPARATOR).true_count / len(filled)
+    if joined >= LIST_SHARE:
         return Guess(("list",), f"values joined by {LIST_SEPARATOR}")
     if _share(values, TIME) >= MOSTLY:
         return Guess((), "dates and times are not used")
     if reason := _why_ids(name, values):
-        return Guess(("id",), reason)
+        if _share(filled, BRACKETED_LIST) >= LIST_SHARE:
+            return Guess(("id",), reason, f"each cell is one id: lists are written with {LIST_SEPARATOR}")
+        return Guess(("id",), reason, f"too few cells hold {LIST_SEPARATOR} for a list" if joined else "")
     if _share(values, WHOLE) == 1 and _values_matter_singly(as_numbers(cells), labels):
         return Guess(("number", "id"), "each value has its own effect")
     return Guess(("number",), "numbers")

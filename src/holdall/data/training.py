@@ -70,6 +70,8 @@ def prepare(source: Source, label: str, *, drop: Sequence[str], seed: int, progr
                 encoded.append(cells)
         except _Useless as why:
             reason = reason if features else str(why)
+        if hint := guesses[name].hint:
+            reason = f"{reason}; {hint}"
         decisions.append(Decision(name, tuple(features), reason))
     if not encoded:
         reasons = "; ".join(f"{decision.column!r}: {decision.reason}" for decision in decisions[:5])
