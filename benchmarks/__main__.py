@@ -27,7 +27,7 @@ def main():
         ratios = defaultdict(list)
         for workload in _chosen(WORKLOADS, arguments.workloads):
             if workload.large or not contest.is_step:
-                _race(contest, workload, arguments, ratios)
+                _race(contest, contest.fitted(workload), arguments, ratios)
                 gc.collect()  # the next workload needs the memory
         for threads, values in ratios.items():
             print(f"| geometric mean of the large | {threads} | | | | **{statistics.geometric_mean(values):.2f}×** |")

@@ -1,7 +1,7 @@
 """Who races whom. Each contest builds its sides from the same weights and checks that their results agree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -17,6 +17,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 import holdall
 
 LEARNING_RATE, EPS = 0.01, 1e-3  # with a tiny eps, a first Adagrad or Adam step is the sign of a rounding error
+MEMORY = 20 * 10**9
 INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64}  # a peer races with both, and its better time counts
 
 
@@ -26,6 +27,16 @@ class Contest:
     sides: Callable  # from a workload to {"holdall": ..., "peer/variant": ...}
     is_step: bool = True
     element_size: int = 4
+    copies: int = 2  # of the tables that the sides hold between them, optimizer state included
+
+    def fitted(self, workload):
+        """The workload, with fewer tables if it would need more than `MEMORY`."""
+        tables = MEMORY // (self.copies * workload.rows * workload.width * self.element_size)
+        return (
+            workload
+            if tables >= workload.tables
+            else replace(workload, name=f"{workload.name}, {tables} tables", tables=tables)
+        )
 
 
 def _holdall(workload, data_type="FP32"):
@@ -139,7 +150,7 @@ CONTESTS = [
     Contest("lookup", lookup, is_step=False),
     Contest("row-wise-adagrad", _fused(*_row_wise)),
     Contest("sgd", _fused(holdall.optim.SGD, EmbOptimType.EXACT_SGD)),
-    Contest("adagrad", _fused(partial(holdall.optim.Adagrad, eps=EPS), EmbOptimType.EXACT_ADAGRAD)),
+    Contest("adagrad", _fused(partial(holdall.optim.Adagrad, eps=EPS), EmbOptimType.EXACT_ADAGRAD), copies=4),
     Contest("fp16", _fused(*_row_wise, "FP16"), element_size=2),
-    Contest("adam", adam),
+    Contest("adam", adam, copies=6),
 ]
