@@ -15,6 +15,7 @@ from holdall.nn.lookup import lookup
 from holdall.nn.plan import FLOAT_DTYPES, Batch, Feature, Recipe
 from holdall.nn.storage import allocate, fill_uniformly
 from holdall.nn.table import Table
+from holdall.nn.tracing import is_exporting
 
 OutOfRange = Literal["raise", "skip"]
 
@@ -153,6 +154,6 @@ class TableSet(nn.Module):
 
     def _look_up(self, keys: Sequence[str], batch: Batch, recipe: str | None = None) -> Tensor:
         vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
-        if self._skips and skipped is not None and not skipped.is_meta and not torch.compiler.is_exporting():
+        if self._skips and skipped is not None and not skipped.is_meta and not is_exporting():
             self._skipped += skipped.view(-1, len(self._names)).sum(0)
         return vectors

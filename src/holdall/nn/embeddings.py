@@ -14,7 +14,7 @@ from holdall.nn.lookup import lookup
 from holdall.nn.plan import Batch, Feature, Recipe
 from holdall.nn.storage import allocate
 from holdall.nn.table import Table
-from holdall.nn.tracing import at_trace_time
+from holdall.nn.tracing import at_trace_time, is_exporting
 
 _KEYS = ("input",)
 
@@ -142,7 +142,7 @@ def _look_up(module: Embedding | EmbeddingBag, pooling: str, batch: Batch) -> Te
         require_indices("ids", batch.ids)
         offsets = checked(batch.offsets, batch.ids.shape[0])
         # Without `no_grad`, torch.compile gives the table a dense gradient; with it, torch.export fails.
-        with nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
+        with nullcontext() if is_exporting() else torch.no_grad():
             _renormalize(module.weight.detach(), batch.ids, module.max_norm, module.norm_type, module.table_name)
         batch = batch._replace(offsets=offsets)
     recipe = _recipe(module.table_name, pooling, padding, module.sparse, module.scale_grad_by_freq)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from holdall.nn.anchor import Anchor
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.plan import FLOAT_DTYPES
-from holdall.nn.tracing import at_trace_time
+from holdall.nn.tracing import at_trace_time, is_exporting
 
 _MARK = "_holdall_table"
 
@@ -106,7 +106,7 @@ def _start_anchoring() -> bool:
     From then on every table has one, since compiled code is reused for other models without being traced again.
     """
     global _anchoring
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return False
     _anchoring = True
     renew_anchors([*_live_tables])

@@ -27,3 +27,9 @@ def at_trace_time(function: Function) -> Function:
 def untraced(function: Function) -> Function:
     """`torch.compiler.disable`, but it imports Dynamo only once it is called."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+@at_trace_time
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which torch 2.11's Dynamo takes for true under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
