@@ -3,7 +3,10 @@
 from holdall.codegen import AddressOf, ArrayOf, Builder, Number, Record, Value, f32, i32, i64, u64
 from holdall.kernels.cpu.matrix import CACHE_LINE, Accumulator, Row, Tile, tiles
 
-SLOTS_AN_ID = 4  # at least; a fuller hash table probes more often, and each probe is a branch that cannot be predicted
+# A fuller hash table probes more often, and each probe is a branch that cannot be predicted; an emptier one takes
+# more of the cache. So it has this many slots an id at least, but half as many once it is past `ROOMY_BITS`.
+SLOTS_AN_ID = 4
+ROOMY_BITS = 16
 CHAINS_AHEAD = 8  # how far ahead a chain's gradient is prefetched
 
 _END = -1
@@ -43,7 +46,8 @@ class ChainBuilder:
 
     def __init__(self, k: Builder, workspace: Workspace, ids: Value) -> None:
         self._k, self._slots, self._chains, self._terms = k, workspace.slots, workspace.chains, workspace.terms
-        self._bits = (SLOTS_AN_ID * ids.maximum(1) - 1).bit_length()
+        bits = (SLOTS_AN_ID * ids.maximum(1) - 1).bit_length()
+        self._bits = (bits > ROOMY_BITS).where(bits - 1, bits)
         self._slots.fill_with_zeros(1 << self._bits)
         self._term_count, self.count = k.variable(0), k.variable(0)
 

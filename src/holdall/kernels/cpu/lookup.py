@@ -98,7 +98,7 @@ class _Task:
         self.ahead = rows_ahead(lines(spec.width, spec.format))
 
     def row_or_continue(self, position: Value, tile: Tile) -> Value:
-        self.table[self.ids.peek(position + self.ahead)].prefetch(tile)  # across the ends of bags
+        self.table.prefetch(lambda ahead: self.ids.peek(position + ahead), self.ahead, tile)  # across the ends of bags
         return self.ids.row_or_continue(position)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from holdall.kernels.rows import FP32, RowFormat
 
 CACHE_LINE = 64
 # Cache lines requested ahead of their use. Fewer leave memory idle; more just lengthen the cold start of a task.
-LINES_AHEAD = 128
+LINES_AHEAD = 256
 
 
 def lines(width: int, format: RowFormat = FP32) -> int:
@@ -102,6 +102,13 @@ class Matrix:
 
     def __getitem__(self, row: Value) -> Row:
         return Row(self._address + row * self._stride, self._format)
+
+    def prefetch(self, row_at: Callable[[int], Value], ahead: int, tile: Tile) -> None:
+        """Ask for the row that is `ahead` places on. The first line of a long row is asked for earlier still, so
+        that the rest do not all queue behind its TLB miss."""
+        self[row_at(ahead)].prefetch(tile)
+        if lines(tile.width, self._format) >= 4:
+            self[row_at(2 * ahead)].prefetch(Tile(tile.start, 1))
 
 
 class Accumulator:

@@ -39,11 +39,14 @@ def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, co
     ahead = rows_ahead(lines(width, spec.format) + len(per_element) * lines(width) + len(per_row))
 
     with k.loop(count) as number:
-        later = rows.peek(number + ahead).row
+
+        def row_at(ahead: int) -> Value:
+            return rows.peek(number + ahead).row
+
         for matrix in [weights, *(matrix for _, matrix in per_element)]:
-            matrix[later].prefetch(rows.first_tile)
+            matrix.prefetch(row_at, ahead, rows.first_tile)
         for _, address in per_row:
-            (address + later).prefetch(level=2)
+            (address + row_at(ahead)).prefetch(level=2)
 
         row = rows.sum_gradient(number, into=rows.scratch)
         known = constants | {variable.old: address[row] for variable, address in per_row}
