@@ -56,7 +56,6 @@ class BatchedEmbeddingBags(TableSet):
         ]
         names = [feature.key for feature in features]
         super().__init__(build_tables(configs, device), features, names, output_dtype, out_of_range)
-        self._width = configs[0].embedding_dim
 
     def split_embedding_weights(self) -> list[Tensor]:
         """Each table's memory, to read or to write."""
@@ -86,9 +85,8 @@ class BatchedEmbeddingBags(TableSet):
             if per_sample_weights is not None:
                 raise InputError("per_sample_weights need pooling")
             bags = KeyedJaggedTensor(self._names, indices, offsets=offsets, stride_per_key_per_rank=sizes)
-            each_id = torch.arange(indices.shape[0] + 1, device=indices.device)
-            flat = self._look_up(self._names, Batch(indices, each_id, None, bags.length_per_key()))
-            return flat.view(indices.shape[0], self._width)
+            flat = self._look_up(self._names, Batch.of_sequences(indices, bags.length_per_key()))
+            return flat.view(indices.shape[0], self._widths[0])
         if sizes is None:
             return self._look_up(self._names, Batch(indices, offsets, per_sample_weights))
         recipe, keys = _by_rank(self._recipe, len(sizes[0]))

@@ -42,8 +42,6 @@ class EmbeddingBagCollection(TableSet):
         ]
         super().__init__(build_tables(configs, device), features, output_names(configs), output_dtype, out_of_range)
         self._configs, self._is_weighted = configs, is_weighted
-        self._keys = [feature.key for feature in features]
-        self._widths = [configs[feature.table].embedding_dim for feature in features]
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return self._configs
@@ -102,8 +100,6 @@ class EmbeddingCollection(TableSet):
         features = [Feature(name, number, "none") for number, each in enumerate(configs) for name in each.feature_names]
         super().__init__(build_tables(configs, device), features, output_names(configs), output_dtype, out_of_range)
         self._configs, self._need_indices = configs, need_indices
-        self._keys = [feature.key for feature in features]
-        self._widths = [configs[feature.table].embedding_dim for feature in features]
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
         return self._configs
@@ -123,7 +119,7 @@ class EmbeddingCollection(TableSet):
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = _ours(features)
         keys, ids, counts = features.keys(), features.values(), features.length_per_key()
-        flat = self._look_up(keys, Batch(ids, torch.arange(ids.shape[0] + 1, device=ids.device), None, counts))
+        flat = self._look_up(keys, Batch.of_sequences(ids, counts))
         places = [keys.index(key) for key in self._keys]
         vectors = _unflatten(flat, [counts[place] for place in places], self._widths)
         lengths = features.lengths().split_with_sizes(features.stride_per_key())

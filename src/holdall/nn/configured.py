@@ -129,7 +129,9 @@ class TableSet(nn.Module):
             raise InputError(f"output_dtype must be float32, float16 or bfloat16, not {output_dtype}")
         self.add_module(self._TABLES, tables)
         self._names, self._skips = names, out_of_range == "skip"
-        widths = [table.weight.shape[1] for table in self._tables()]
+        widths: list[int] = [table.weight.shape[1] for table in self._tables()]
+        self._keys = [feature.key for feature in features]
+        self._widths = [widths[feature.table] for feature in features]
         self._recipe = Recipe(
             list(tables), features, str(output_dtype).removeprefix("torch."), self._skips, widths=widths
         ).text()

@@ -10,6 +10,7 @@ from torch.types import Device
 
 from holdall.errors import IdError, InputError
 from holdall.jagged.offsets import checked, require_indices
+from holdall.kernels.cpu.bags import NO_PADDING
 from holdall.nn.lookup import lookup
 from holdall.nn.plan import Batch, Feature, Recipe
 from holdall.nn.storage import allocate
@@ -47,9 +48,7 @@ class Embedding(Table, nn.Embedding):
         if input.is_nested:
             vectors = self.forward(_jagged(input).values())
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
-        ids = input.reshape(-1)
-        offsets = torch.arange(ids.shape[0] + 1, device=ids.device)
-        vectors = _look_up(self, "none", Batch(ids, offsets))
+        vectors = _look_up(self, "none", Batch.of_sequences(input.reshape(-1)))
         return vectors.view(*input.shape, vectors.shape[1])
 
 
@@ -172,5 +171,5 @@ def _recipe(*settings: Any) -> str:
 
 @lru_cache(maxsize=1024)
 def _recipe_text(name: str, pooling: Any, padding: int | None, sparse: bool, by_frequency: bool) -> str:
-    feature = Feature(_KEYS[0], 0, pooling, -1 if padding is None else padding)
+    feature = Feature(_KEYS[0], 0, pooling, NO_PADDING if padding is None else padding)
     return Recipe([name], [feature], None, sparse_gradient=sparse, scale_gradient_by_frequency=by_frequency).text()

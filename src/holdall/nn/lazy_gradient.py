@@ -174,12 +174,8 @@ def _new_like(
     self: LazyGradient, size: list[int], stride: list[int], dtype: Any = None, device: Any = None, **_: Any
 ) -> Any:
     """With `copy_`, this is how autograd clones a gradient that a hook has seen."""
-    if (tuple(size), tuple(stride), dtype or self.dtype, device or CPU) != (
-        self.shape,
-        self.stride(),
-        self.dtype,
-        CPU,
-    ):
+    wanted = tuple(size), tuple(stride), dtype or self.dtype, device or CPU
+    if wanted != (self.shape, self.stride(), self.dtype, CPU):
         return NotImplemented
     return LazyGradient.of(self._contents.rows.zeroed(), self.dtype)
 

@@ -19,8 +19,10 @@ from torch import Tensor
 
 from holdall.errors import InputError, MissingKeyError
 from holdall.jagged.offsets import require_indices
+from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.nn.storage import ROW_FORMATS
 
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_DTYPES = tuple(ROW_FORMATS)
 
 
 class Feature(NamedTuple):
@@ -29,7 +31,7 @@ class Feature(NamedTuple):
     key: str
     table: int
     pooling: Literal["sum", "mean", "max", "none"]
-    padding: int = -1  # a row that gets no gradient and that pooling leaves out
+    padding: int = NO_PADDING  # a row that gets no gradient and that pooling leaves out
 
 
 class Recipe(NamedTuple):
@@ -59,6 +61,11 @@ class Batch(NamedTuple):
     offsets: Tensor  # with the closing one
     sample_weights: Tensor | None = None
     bags_per_key: Sequence[int] | None = None
+
+    @staticmethod
+    def of_sequences(ids: Tensor, ids_per_key: Sequence[int] | None = None) -> "Batch":
+        """A bag for each id."""
+        return Batch(ids, torch.arange(ids.shape[0] + 1, device=ids.device), None, ids_per_key)
 
 
 class Place(NamedTuple):

@@ -146,9 +146,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             for tensors, parameter in zip(loaded.values(), _members(self.param_groups), strict=True):
                 for name, tensor in tensors.items():
                     self.state[parameter][name] = _new_state(tensor.shape, parameter).copy_(tensor)
-                    self.state[parameter].setdefault(
-                        "step", 1
-                    )  # torch's SGD does not count, but its first step is past
+                    # torch's SGD does not count its steps, but the first is past.
+                    self.state[parameter].setdefault("step", 1)
 
         with (
             self.register_load_state_dict_pre_hook(inspect),

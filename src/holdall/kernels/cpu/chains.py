@@ -1,7 +1,7 @@
 """A gradient by distinct row: for each row, a chain of the terms that add up to it."""
 
 from holdall.codegen import AddressOf, ArrayOf, Builder, Number, Record, Value, f32, i32, i64, u64
-from holdall.kernels.cpu.matrix import CACHE_LINE, Accumulator, Row, Tile, tiles
+from holdall.kernels.cpu.matrix import CACHE_LINE, Accumulator, Row, leading_tile, tiles
 
 # A fuller hash table probes more often, and each probe is a branch that cannot be predicted; an emptier one takes
 # more of the cache. So it has this many slots an id at least, but half as many once it is past `ROOMY_BITS`.
@@ -81,7 +81,7 @@ class DistinctRows:
     def __init__(self, k: Builder, workspace: Workspace, count: Value, width: int) -> None:
         self._k, self._count, self._width = k, count, width
         self._chains, self._terms, self.scratch = workspace.chains, workspace.terms, Row(workspace.row)
-        self.first_tile = Tile(0, min(width, 256))  # worth a prefetch; the hardware's own takes over from there
+        self.first_tile = leading_tile(width)
 
     def peek(self, number: Value) -> Chain:
         return self._chains[number.minimum(self._count - 1)]

@@ -23,7 +23,7 @@ from holdall.codegen import (
     i64,
 )
 from holdall.kernels.cpu.bags import Batch, Ids, Offsets, reciprocal
-from holdall.kernels.cpu.matrix import Accumulator, Matrix, RowSum, Tile, lines, rows_ahead, spans, tiles
+from holdall.kernels.cpu.matrix import Accumulator, Matrix, RowSum, Tile, leading_tile, lines, rows_ahead, spans, tiles
 from holdall.kernels.rows import RowFormat
 
 BAGS_AHEAD = 16  # how far ahead the output is prefetched: its rows lie too far apart for the hardware to follow
@@ -146,7 +146,7 @@ def sample_weight_gradient(k: Builder, spec: Spec, job: Lookup, feature: Feature
     with task.offsets.bags(first, last) as bag:
         share = reciprocal(task.ids.count(bag)) if spec.pooling == "mean" else 1.0
         with k.loop(bag.start, bag.stop) as position:
-            row = task.table[task.row_or_continue(position, Tile(0, min(spec.width, 256)))]
+            row = task.table[task.row_or_continue(position, leading_tile(spec.width))]
             product = RowSum(k, spec.width)
             for span in spans(k, spec.width):
                 product.add(row[span] * task.out[bag.number][span])

@@ -47,6 +47,11 @@ class Tile(NamedTuple):
         return [Span(self.start + column, min(lanes, self.width - column)) for column in range(0, self.width, lanes)]
 
 
+def leading_tile(width: int) -> Tile:
+    """As much of a row that is read whole as is worth a prefetch: the hardware's own takes over from there."""
+    return Tile(0, min(width, 256))
+
+
 def tiles(k: Builder, width: int) -> Iterator[Tile]:
     """Cover a row. A wide one gets a loop in the kernel, so the size of the code does not grow with the width."""
     full = k.target.lanes * k.target.registers // 2  # the other half of the registers is for working in
