@@ -20,7 +20,7 @@ from holdall.codegen.function import Generated, generated
 from holdall.codegen.launch import Compiled, Job, Tasks, share_openmp
 from holdall.codegen.memory import AddressOf, Array, ArrayOf, Inline, Number, Pointer, Record
 from holdall.codegen.target import Target, current_target, targeting
-from holdall.codegen.types import Type, boolean, f16, f32, f64, i32, i64, u8, u16, u32, u64
+from holdall.codegen.types import Type, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from holdall.codegen.values import Operand, Value, Variable
 
 __all__ = [
@@ -47,6 +47,8 @@ __all__ = [
     "f32",
     "f64",
     "generated",
+    "i8",
+    "i16",
     "i32",
     "i64",
     "share_openmp",

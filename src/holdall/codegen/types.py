@@ -47,6 +47,6 @@ class Type:
 _FLOATS = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
 
 boolean = Type("bool", 1)
-i32, i64 = Type("int", 32), Type("int", 64)
+i8, i16, i32, i64 = Type("int", 8), Type("int", 16), Type("int", 32), Type("int", 64)
 u8, u16, u32, u64 = Type("uint", 8), Type("uint", 16), Type("uint", 32), Type("uint", 64)
 f16, f32, f64 = Type("float", 16), Type("float", 32), Type("float", 64)

@@ -136,10 +136,11 @@ class Value:
         return Value(self.k, result, getattr(self.k.ir, instruction)(self.ir, result.llvm))
 
     def view(self, element: Type) -> Value:
-        """The same bits as another type of the same size."""
-        if element.bits != self.type.bits:
+        """The same bits as another type. A vector's count of lanes changes to fit; its first are the lowest bits."""
+        lanes, rest = divmod(self.type.bits * (self.type.lanes or 1), element.bits)
+        if rest or (lanes > 1 and not self.type.lanes):
             raise TypeError(f"cannot view {self.type} as {element}: their sizes differ")
-        result = element.vector(self.type.lanes)
+        result = element.vector(self.type.lanes and lanes)
         return Value(self.k, result, self.k.ir.bitcast(self.ir, result.llvm))
 
     def broadcast(self, lanes: int | None) -> Value:
@@ -162,15 +163,22 @@ class Value:
         """This vector with zeros after it, up to `lanes`."""
         return self.shuffle([min(lane, self.type.lanes or 0) for lane in range(lanes)])
 
+    def lane(self, number: int) -> Value:
+        return Value(self.k, self.type.scalar, self.k.ir.extract_element(self.ir, i32.llvm(number)))
+
+    def with_lane(self, number: int, value: Value) -> Value:
+        return Value(self.k, self.type, self.k.ir.insert_element(self.ir, value.ir, i32.llvm(number)))
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """The lanes combined into one, as a tree of fixed shape."""
+        if (lanes := self.type.lanes or 1) == 1:
+            return self.lane(0) if self.type.lanes else self
+        half = lanes // 2
+        folded = combine(self.shuffle([*range(half)]), self.shuffle([*range(half, 2 * half)])).fold(combine)
+        return combine(folded, self.lane(lanes - 1)) if lanes % 2 else folded
+
     def sum(self) -> Value:
-        """The sum of the lanes, as a tree of fixed shape."""
-        if not self.type.lanes:
-            return self
-        lanes = 1 << (self.type.lanes - 1).bit_length()
-        partial = self.padded(lanes)
-        while lanes := lanes // 2:
-            partial = partial.shuffle([*range(lanes)]) + partial.shuffle([*range(lanes, 2 * lanes)])
-        return Value(self.k, self.type.scalar, self.k.ir.extract_element(partial.ir, i32.llvm(0)))
+        return self.padded(1 << (self.type.lanes - 1).bit_length()).fold(Value.__add__) if self.type.lanes else self
 
     def snapshot(self) -> Value:
         """What this is now. Only a `Variable` can be something else later."""
