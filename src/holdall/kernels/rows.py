@@ -1,23 +1,47 @@
-"""Row formats: how a table stores its numbers. Arithmetic is always f32."""
+"""Row formats: how a table stores its numbers. Arithmetic is always f32.
+
+    row    := code × width, [scale, bias]
+    number := decode(code) [· scale + bias]
+
+Codes of less than a byte fill it from its lowest bits, and the last byte may be partly filled. Nothing is aligned.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from holdall.codegen import Type, f16, f32, u16, u32
+from holdall.codegen import Type, f16, f32, i8, i16, i32, u8, u16, u32
 from holdall.kernels.formula import Expr, is_nan, where
+
+
+class Scaling(NamedTuple):
+    """The scale and the bias that follow a row's codes."""
+
+    stored: Type
+    # From a row's least and greatest number to its scale, its bias, and the factor in `encode((x - bias) · factor)`.
+    fit: Callable[[Expr, Expr], tuple[Expr, Expr, Expr]]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class RowFormat:
     name: str
-    stored: Type
+    bits: int  # of a code in memory
+    stored: Type  # of a code in a formula
+    largest: float  # the greatest magnitude that a row can hold
     decode: Callable[[Expr], Expr]
     encode: Callable[[Expr], Expr]  # to the nearest number that can be stored
-    # From a number and 32 random bits to one of its two neighbours, right on average. None if nothing is lost.
+    # From a number and 32 random bits to one of its two neighbours, right on average. For the formats that train.
     encode_randomly: Callable[[Expr, Expr], Expr] | None = None
+    scaling: Scaling | None = None
 
     def __repr__(self) -> str:
         return self.name
+
+    def code_bytes(self, width: int) -> int:
+        return -(-width * self.bits // 8)
+
+    def row_bytes(self, width: int) -> int:
+        return self.code_bytes(width) + (2 * self.scaling.stored.size if self.scaling else 0)
 
 
 def _fp16_randomly(x: Expr, noise: Expr) -> Expr:
@@ -32,14 +56,61 @@ def _bf16(x: Expr, nudge: Expr) -> Expr:
     return where(is_nan(x), 0x7FC0, x.view(u32) + nudge >> 16).to(u16)
 
 
-FP32 = RowFormat("fp32", f32, decode=lambda stored: stored, encode=lambda x: x)
+def _from_fp8(code: Expr) -> Expr:
+    """E4M3 is fp16 less the top bit of its exponent, whose bias is smaller by 8. Subnormals line up too."""
+    return (code.view(i8).to(i16) << 7 & ~0x4000).view(f16).to(f32) * 2.0**8
+
+
+def _to_fp8(x: Expr) -> Expr:
+    magnitude = abs(x).view(u32)
+    normal = magnitude - (127 - 7 << 23) + 0x7_FFFF + (magnitude >> 20 & 1) >> 20
+    return (where(abs(x) < 2.0**-6, _steps(abs(x), 2.0**-9), normal) | x.view(u32) >> 24 & 0x80).to(u8)
+
+
+def _steps(x: Expr, step: float) -> Expr:
+    """x / step, rounded to an even tie, from 0 to 255. An f32 just above 2^23 steps has no bits for less than one."""
+    return (x + step * 2**23).view(u32) & 0xFF
+
+
+def _fit_in_fp32(low: Expr, high: Expr, top: float) -> tuple[Expr, Expr, Expr]:
+    return (high - low) / top, low, top / (high - low + 1e-8)
+
+
+def _fit_in_fp16(low: Expr, high: Expr, top: float) -> tuple[Expr, Expr, Expr]:
+    """Where the bias rounds up past a whole row, as it may for a constant one, a negative scale leads back to it."""
+    bias = low.to(f16).to(f32)
+    scale = ((high - bias) / top).to(f16).to(f32)
+    scale = where(abs(scale) > 0.0, scale, 1.0)
+    return scale, bias, 1.0 / scale
+
+
+def _integer(
+    bits: int, scale: Type, largest: float, fit: Callable[[Expr, Expr, float], tuple[Expr, Expr, Expr]]
+) -> RowFormat:
+    """The rows of torch's `embedding_bag_*_prepack` operators, to the bit."""
+    top = 2.0**bits - 1
+    return RowFormat(
+        f"int{bits}", bits, u8, largest,
+        decode=lambda code: code.to(i32).to(f32),
+        encode=lambda x: _steps(x.maximum(0.0).minimum(top), 1.0).to(u8),
+        scaling=Scaling(scale, lambda low, high: fit(low, high, top)),
+    )  # fmt: skip
+
+
+FP32 = RowFormat("fp32", 32, f32, (2 - 2.0**-23) * 2.0**127, decode=lambda code: code, encode=lambda x: x)
 FP16 = RowFormat(
-    "fp16", f16, decode=lambda stored: stored.to(f32), encode=lambda x: x.to(f16), encode_randomly=_fp16_randomly
-)
+    "fp16", 16, f16, 65504.0, decode=lambda code: code.to(f32), encode=lambda x: x.to(f16),
+    encode_randomly=_fp16_randomly,
+)  # fmt: skip
 BF16 = RowFormat(
-    "bf16",
-    u16,
-    decode=lambda stored: (stored.to(u32) << 16).view(f32),
+    "bf16", 16, u16, (2 - 2.0**-7) * 2.0**127,
+    decode=lambda code: (code.to(u32) << 16).view(f32),
     encode=lambda x: _bf16(x, 0x7FFF + (x.view(u32) >> 16 & 1)),
     encode_randomly=lambda x, noise: _bf16(x, noise & 0xFFFF),
-)
+)  # fmt: skip
+FP8 = RowFormat("fp8", 8, u8, 448.0, decode=_from_fp8, encode=_to_fp8)
+INT8 = _integer(8, f32, 2.0**126, _fit_in_fp32)  # so that a row's range is finite
+INT4 = _integer(4, f16, FP16.largest, _fit_in_fp16)
+INT2 = _integer(2, f16, FP16.largest, _fit_in_fp16)
+
+FORMATS = {format.name: format for format in (FP32, FP16, BF16, INT8, INT4, INT2, FP8)}

@@ -5,6 +5,7 @@ from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
 from holdall.nn.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from holdall.nn.conversion import convert
 from holdall.nn.embeddings import Embedding, EmbeddingBag
+from holdall.nn.quantization import quantize
 
 __all__ = [
     "BatchedEmbeddingBags",
@@ -17,4 +18,5 @@ __all__ = [
     "EmbeddingConfig",
     "PoolingType",
     "convert",
+    "quantize",
 ]

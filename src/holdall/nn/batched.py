@@ -13,6 +13,7 @@ from holdall.jagged import KeyedJaggedTensor
 from holdall.nn.config import DataType, EmbeddingBagConfig, PoolingType, member
 from holdall.nn.configured import OutOfRange, TableSet, build_tables
 from holdall.nn.plan import Batch, Feature, Recipe
+from holdall.nn.table import weights_of
 from holdall.nn.tracing import at_trace_time
 
 
@@ -59,7 +60,7 @@ class BatchedEmbeddingBags(TableSet):
 
     def split_embedding_weights(self) -> list[Tensor]:
         """Each table's memory, to read or to write."""
-        return [table.weight.detach() for table in self._tables()]
+        return [weight.detach() for weight in weights_of(self._tables())]
 
     def forward(
         self,

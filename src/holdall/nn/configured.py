@@ -22,7 +22,7 @@ OutOfRange = Literal["raise", "skip"]
 _FIXED_OPTIONS = ("mode", "padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
 
 
-class _Configured(Table):
+class Configured(Table):
     """A table whose first values follow its config."""
 
     config: EmbeddingConfig
@@ -46,11 +46,11 @@ class _Configured(Table):
                 config.init_fn(self.weight)
 
 
-class ConfiguredEmbedding(_Configured, Embedding):
+class ConfiguredEmbedding(Configured, Embedding):
     pass
 
 
-class ConfiguredEmbeddingBag(_Configured, EmbeddingBag):
+class ConfiguredEmbeddingBag(Configured, EmbeddingBag):
     pass
 
 
@@ -93,7 +93,7 @@ def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.Modul
 def _build_table(config: EmbeddingConfig, device: Device) -> Table:
     shape = config.num_embeddings, config.embedding_dim
     weight = allocate(shape, TRAINABLE[config.data_type], device)
-    table: _Configured
+    table: Configured
     if isinstance(config, EmbeddingBagConfig) and config.pooling != PoolingType.NONE:
         table = ConfiguredEmbeddingBag(
             *shape, mode=config.pooling.name.lower(), include_last_offset=True, _weight=weight

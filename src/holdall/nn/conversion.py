@@ -63,7 +63,7 @@ def convert(model: Model) -> Model:
                 changes[module] = partial(_to_namesake, name, module)
             elif (replacement := _replacement(module)) is not None:
                 changes[module] = partial(_to_collection, module, replacement)
-            elif _is_foreign_table(module):
+            elif is_foreign_table(module):
                 left.append(f"{name} ({type(module).__name__})")
         except InputError as error:
             raise InputError(f"cannot convert {name}: {error}") from None
@@ -78,7 +78,12 @@ def convert(model: Model) -> Model:
     return model
 
 
-def _is_foreign_table(module: nn.Module) -> bool:
+def is_torchrec_collection(module: object) -> bool:
+    home, kind = type(module).__module__, type(module).__name__
+    return home == "torchrec.modules.embedding_modules" and kind in ("EmbeddingBagCollection", "EmbeddingCollection")
+
+
+def is_foreign_table(module: nn.Module) -> bool:
     home, kind = type(module).__module__, type(module).__name__
     if home.startswith(("fbgemm_gpu.", "torch.ao.nn.quantized.")):
         return "Embedding" in kind and "Params" not in kind
@@ -107,7 +112,7 @@ def _replacement(module: Any) -> TableSet | None:
     home, kind = type(module).__module__, type(module).__name__
     if home.startswith("torchrec.") and kind.startswith(("Fused", "Sharded")) and "Embedding" in kind:
         raise InputError(f"a {kind} has an optimizer or a layout of its own; convert the plain collection")
-    if home != "torchrec.modules.embedding_modules":
+    if not is_torchrec_collection(module):
         return None
     if "forward" in vars(module):
         raise InputError("its forward has been replaced")
@@ -116,12 +121,10 @@ def _replacement(module: Any) -> TableSet | None:
         configs = _configs(EmbeddingBagConfig, module.embedding_bag_configs(), module.embedding_bags, module)
         ours = ConvertedEmbeddingBagCollection(configs, module.is_weighted(), device="meta")
         names = module._embedding_names
-    elif kind == "EmbeddingCollection":
+    else:
         configs = _configs(EmbeddingConfig, module.embedding_configs(), module.embeddings, module)
         ours = ConvertedEmbeddingCollection(configs, device="meta", need_indices=module.need_indices())
         names = [name for table in module.embedding_names_by_table() for name in table]
-    else:
-        return None
     if ours._names != names:
         raise InputError(f"it was built for the features {names}, but its configs have been changed to {ours._names}")
     try:

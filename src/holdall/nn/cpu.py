@@ -92,10 +92,10 @@ class _Launch:
         self._plan = plan
         ids, offsets = INDEX_TYPES[inputs[0].dtype], INDEX_TYPES[inputs[1].dtype]
         out = FP32 if gradient else ROW_FORMATS[self.output_dtype]
-        features, readers = [], Counter[int]()
-        for feature, key in zip(plan.features, plan.key_numbers, strict=True):
+        features, readers, formats = [], Counter[int](), plan.formats(tables)
+        for feature, key, width in zip(plan.features, plan.key_numbers, self.widths, strict=True):
             table, pooling = tables[feature.table], "sum" if feature.pooling == "none" else feature.pooling
-            spec = lookup.Spec(table.shape[1], ROW_FORMATS[table.dtype], pooling, len(inputs) == 3, ids, offsets, out)
+            spec = lookup.Spec(width, formats[feature.table], pooling, len(inputs) == 3, ids, offsets, out)
             family = lookup.pool_maximum if pooling == "max" else lookup.pool
             features.append(
                 lookup.Feature.new(

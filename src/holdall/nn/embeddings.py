@@ -20,7 +20,42 @@ from holdall.nn.tracing import at_trace_time, is_exporting
 _KEYS = ("input",)
 
 
-class Embedding(Table, nn.Embedding):
+class Standalone(Table):
+    """A table that can be called on its own."""
+
+    padding_idx: int | None
+    max_norm: float | None
+    norm_type: float
+    scale_grad_by_freq: bool
+    sparse: bool
+
+    def _look_up(self, pooling: str, batch: Batch) -> Tensor:
+        recipe = _recipe(self.table_name, pooling, self._padding(), **self._options())
+        if self.max_norm is not None:
+            require_indices("ids", batch.ids)
+            offsets = checked(batch.offsets, batch.ids.shape[0])
+            # Without `no_grad`, torch.compile gives the table a dense gradient; with it, torch.export fails.
+            with nullcontext() if is_exporting() else torch.no_grad():
+                _renormalize(self.weight.detach(), batch.ids, self.max_norm, self.norm_type, self.table_name)
+            batch = batch._replace(offsets=offsets)
+        return lookup(recipe, _KEYS, [self], batch)[0]
+
+    def _options(self) -> dict[str, Any]:
+        """The rest of the recipe. It is read on each call, since torch's users may set attributes at any time."""
+        by_frequency = self.scale_grad_by_freq
+        return {"output_dtype": None, "sparse_gradient": self.sparse, "scale_gradient_by_frequency": by_frequency}
+
+    def _padding(self) -> int:
+        """The constructor counts a negative index from the end, but one that is assigned later is still as given."""
+        if (index := self.padding_idx) is None:
+            return NO_PADDING
+        rows: int = getattr(self, self._rows_key).shape[0]
+        if not -rows <= index < rows:
+            raise InputError(f"padding_idx is {index}, but the table has {rows} rows")
+        return index + rows if index < 0 else index
+
+
+class Embedding(Standalone, nn.Embedding):
     """`torch.nn.Embedding`, with a lazy gradient unless it is `sparse`."""
 
     def __init__(
@@ -48,11 +83,11 @@ class Embedding(Table, nn.Embedding):
         if input.is_nested:
             vectors = self.forward(_jagged(input).values())
             return torch.nested.nested_tensor_from_jagged(vectors, input.offsets())  # type: ignore[attr-defined]
-        vectors = _look_up(self, "none", Batch.of_sequences(input.reshape(-1)))
+        vectors = self._look_up("none", Batch.of_sequences(input.reshape(-1)))
         return vectors.view(*input.shape, vectors.shape[1])
 
 
-class EmbeddingBag(Table, nn.EmbeddingBag):
+class EmbeddingBag(Standalone, nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, with a lazy gradient unless it is `sparse`. A mean can have sample weights too."""
 
     def __init__(
@@ -91,7 +126,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
                 shapes = f"{tuple(per_sample_weights.shape)}, but input has {tuple(input.shape)}"
                 raise InputError(f"per_sample_weights has the shape {shapes}")
             per_sample_weights = _flat(per_sample_weights)
-        return _look_up(self, self.mode, Batch(_flat(input), self._closed_offsets(input, offsets), per_sample_weights))
+        return self._look_up(self.mode, Batch(_flat(input), self._closed_offsets(input, offsets), per_sample_weights))
 
     def _closed_offsets(self, input: Tensor, offsets: Tensor | None) -> Tensor:
         if input.dim() == 1 and offsets is not None:
@@ -135,26 +170,6 @@ def _flat(tensor: Tensor) -> Tensor:
     return _jagged(tensor).values() if tensor.is_nested else tensor.reshape(-1)
 
 
-def _look_up(module: Embedding | EmbeddingBag, pooling: str, batch: Batch) -> Tensor:
-    padding = None if module.padding_idx is None else _padding_row(module.padding_idx, module.weight.shape[0])
-    if module.max_norm is not None:
-        require_indices("ids", batch.ids)
-        offsets = checked(batch.offsets, batch.ids.shape[0])
-        # Without `no_grad`, torch.compile gives the table a dense gradient; with it, torch.export fails.
-        with nullcontext() if is_exporting() else torch.no_grad():
-            _renormalize(module.weight.detach(), batch.ids, module.max_norm, module.norm_type, module.table_name)
-        batch = batch._replace(offsets=offsets)
-    recipe = _recipe(module.table_name, pooling, padding, module.sparse, module.scale_grad_by_freq)
-    return lookup(recipe, _KEYS, [module], batch)[0]
-
-
-def _padding_row(index: int, rows: int) -> int:
-    """The constructor counts a negative index from the end, but one that is assigned later is still as given."""
-    if not -rows <= index < rows:
-        raise InputError(f"padding_idx is {index}, but the table has {rows} rows")
-    return index + rows if index < 0 else index
-
-
 @torch.library.custom_op("holdall::renormalize_", mutates_args=("table",))
 def _renormalize(table: Tensor, ids: Tensor, max_norm: float, norm_type: float, name: str) -> None:
     """`max_norm`: shrink the rows that are about to be read, but none unless every id is good."""
@@ -164,12 +179,10 @@ def _renormalize(table: Tensor, ids: Tensor, max_norm: float, norm_type: float, 
 
 
 @at_trace_time
-def _recipe(*settings: Any) -> str:
-    """Made from the module's attributes on each call, since torch's users may set them at any time."""
-    return _recipe_text(*settings)
+def _recipe(table: str, pooling: str, padding: int, **options: Any) -> str:
+    return _recipe_text(table, pooling, padding, **options)
 
 
 @lru_cache(maxsize=1024)
-def _recipe_text(name: str, pooling: Any, padding: int | None, sparse: bool, by_frequency: bool) -> str:
-    feature = Feature(_KEYS[0], 0, pooling, NO_PADDING if padding is None else padding)
-    return Recipe([name], [feature], None, sparse_gradient=sparse, scale_gradient_by_frequency=by_frequency).text()
+def _recipe_text(table: str, pooling: Any, padding: int, **options: Any) -> str:
+    return Recipe([table], [Feature(_KEYS[0], 0, pooling, padding)], **options).text()

@@ -40,7 +40,7 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, batch: Batch, sample_weights: Tensor | None, *tables: Tensor) -> Any:
         pooled, ctx.winners, skipped = cpu.forward(plan, [*tables], batch)
         ctx.plan, ctx.bags_per_key = plan, batch.bags_per_key
-        ctx.shapes, ctx.dtypes = [table.shape for table in tables], [table.dtype for table in tables]
+        ctx.shapes, ctx.dtypes = plan.shapes(tables), [table.dtype for table in tables]
         # Only the sample weights' gradient reads the tables. Without it, they are free to change before backward.
         ctx.save_for_backward(*private_copy(batch)[:3], *([sample_weights, *tables] if ctx.needs_input_grad[2] else ()))
         return pooled, skipped

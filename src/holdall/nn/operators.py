@@ -62,7 +62,8 @@ def _(tables: list[Tensor], anchors: list[Tensor], *rest: Any) -> tuple[Tensor, 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     tables, anchors, ids, offsets, sample_weights, *ctx.settings = inputs
-    ctx.sizes, ctx.dtypes = [size for table in tables for size in table.shape], [table.dtype for table in tables]
+    ctx.sizes = [size for shape in _plan(*ctx.settings[1:]).shapes(tables) for size in shape]
+    ctx.dtypes = [table.dtype for table in tables]
     ctx.wanted = [number for number, table in enumerate(tables) if table.requires_grad]
     ctx.anchor_count = len(anchors)
     reads_tables = sample_weights is not None and sample_weights.requires_grad

@@ -20,6 +20,7 @@ from torch import Tensor
 from holdall.errors import InputError, MissingKeyError
 from holdall.jagged.offsets import require_indices
 from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.kernels.rows import FORMATS, RowFormat
 from holdall.nn.storage import ROW_FORMATS
 
 FLOAT_DTYPES = tuple(ROW_FORMATS)
@@ -44,6 +45,8 @@ class Recipe(NamedTuple):
     sparse_gradient: bool = False
     scale_gradient_by_frequency: bool = False
     widths: Sequence[int] = ()  # of the tables, if the module relies on them
+    # Empty, or for each table its row format if it is quantized, else None. Such a table is uint8 [rows, row bytes].
+    formats: Sequence[str | None] = ()
 
     def text(self) -> str:
         return json.dumps({"version": 1, **self._asdict()})
@@ -91,19 +94,14 @@ class Plan:
             if counts[feature.key] > 1:
                 raise InputError(f"the batch has the key {feature.key!r} {counts[feature.key]} times")
         self.key_numbers = [places[feature.key] for feature in self.features]
+        self._quantized = {number: FORMATS[name] for number, name in enumerate(self.recipe.formats) if name}
         self.pools_maximum = any(feature.pooling == "max" for feature in self.features)
 
     def require_fit(self, tables: Sequence[Tensor], batch: Batch) -> None:
         """Check the kind of each tensor. Tables on the meta device take a batch from anywhere."""
         named = [(f"table {name!r} is", table) for name, table in zip(self.recipe.tables, tables, strict=True)]
-        for name, table in named:
-            if table.dtype not in FLOAT_DTYPES:
-                raise InputError(f"{name} {table.dtype}; a table must be float32, float16 or bfloat16")
-            if table.dim() != 2 or table.shape[1] < 1:
-                raise InputError(f"{name} of the shape {tuple(table.shape)}; it must be [rows, width]")
-        for (name, table), width in zip(named, self.recipe.widths, strict=False):
-            if table.shape[1] != width:
-                raise InputError(f"{name} {table.shape[1]} wide, but its config says {width}")
+        for number, (name, table) in enumerate(named):
+            self._require_table(number, name, table)
         ids, offsets, weights, _ = batch
         require_indices("ids", ids)
         require_indices("offsets", offsets)
@@ -119,8 +117,34 @@ class Plan:
         if device.type not in ("cpu", "meta"):
             raise InputError(f"{named[0][0]} on {device}; holdall's tables run on the CPU")
 
+    def _require_table(self, number: int, name: str, table: Tensor) -> None:
+        widths = self.recipe.widths
+        if format := self._quantized.get(number):
+            size = format.row_bytes(widths[number])
+            if table.dtype != torch.uint8 or table.dim() != 2 or table.shape[1] != size:
+                raise InputError(
+                    f"{name} {table.dtype} {[*table.shape]}; its {format} rows must be uint8 [rows, {size}]"
+                )
+        elif table.dtype not in FLOAT_DTYPES:
+            raise InputError(f"{name} {table.dtype}; a table must be float32, float16 or bfloat16")
+        elif table.dim() != 2 or table.shape[1] < 1:
+            raise InputError(f"{name} of the shape {tuple(table.shape)}; it must be [rows, width]")
+        elif widths and table.shape[1] != widths[number]:
+            raise InputError(f"{name} {table.shape[1]} wide, but its config says {widths[number]}")
+
+    def formats(self, tables: Sequence[Tensor]) -> list[RowFormat]:
+        """Of each table."""
+        return [self._quantized.get(number) or ROW_FORMATS[table.dtype] for number, table in enumerate(tables)]
+
+    def shapes(self, tables: Sequence[Tensor]) -> list[tuple[int, int]]:
+        """Of each table, in numbers. A quantized table's tensor counts bytes."""
+        widths = self.recipe.widths or [table.shape[1] for table in tables]
+        return [(table.shape[0], width) for table, width in zip(tables, widths, strict=True)]
+
     def widths(self, tables: Sequence[Tensor]) -> list[int]:
-        return [tables[feature.table].shape[1] for feature in self.features]
+        """Of each feature."""
+        shapes = self.shapes(tables)
+        return [shapes[feature.table][1] for feature in self.features]
 
     def output_dtype(self, tables: Sequence[Tensor]) -> torch.dtype:
         return getattr(torch, self.recipe.output_dtype) if self.recipe.output_dtype else tables[0].dtype

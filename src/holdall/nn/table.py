@@ -20,6 +20,7 @@ class Table(nn.Module):
 
     weight: Tensor
     _anchor: Anchor | None
+    _rows_key = "weight"  # the parameter that a lookup reads
     table_name = "weight"  # in messages, and in the seed of its noise
 
     def rename(self, name: str) -> None:
@@ -74,18 +75,18 @@ def table_name(parameter: Tensor) -> str | None:
 
 
 def weights_of(tables: Iterable[Table]) -> list[Tensor]:
-    """`table.weight` for each, in a tenth of the time."""
+    """Each table's rows, in a tenth of the time that `getattr` takes."""
     try:
-        return [table._parameters["weight"] for table in tables]  # type: ignore[misc]
+        return [table._parameters[table._rows_key] for table in tables]  # type: ignore[misc]
     except KeyError:  # a weight that is computed, as a parametrization's is
-        return [table.weight for table in tables]
+        return [getattr(table, table._rows_key) for table in tables]
 
 
 def anchor_of(table: Table) -> Tensor | None:
     """Under `torch.compile`, what to differentiate in the place of a weight that trains."""
     if not torch.compiler.is_dynamo_compiling() or not torch.is_grad_enabled() or not _start_anchoring():
         return None
-    anchor, weight = table._anchor, table.weight
+    anchor, weight = table._anchor, getattr(table, table._rows_key)
     return anchor.scalar if anchor is not None and anchor.weight is weight and weight.requires_grad else None
 
 

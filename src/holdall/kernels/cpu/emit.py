@@ -1,6 +1,6 @@
 """The CPU's back end for formulas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from holdall.codegen import Value
 from holdall.kernels.formula import OPERATORS, Expr, Operators, evaluate, symbol
@@ -16,5 +16,9 @@ def emit(node: Expr, known: dict[Expr, Value]) -> Value:
 
 
 def apply(formula: Callable[..., Expr], *arguments: Value) -> Value:
+    return apply_each(lambda *symbols: [formula(*symbols)], *arguments)[0]
+
+
+def apply_each(formulas: Callable[..., Sequence[Expr]], *arguments: Value) -> list[Value]:
     known = {symbol(f"argument {number}"): argument for number, argument in enumerate(arguments)}
-    return emit(formula(*known), known)
+    return [emit(node, known) for node in formulas(*known)]

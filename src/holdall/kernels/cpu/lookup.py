@@ -18,12 +18,24 @@ from holdall.codegen import (
     Tasks,
     Type,
     Value,
+    f32,
     generated,
     i32,
     i64,
 )
 from holdall.kernels.cpu.bags import Batch, Ids, Offsets, reciprocal
-from holdall.kernels.cpu.matrix import Accumulator, Matrix, RowSum, Tile, leading_tile, lines, rows_ahead, spans, tiles
+from holdall.kernels.cpu.matrix import (
+    Accumulator,
+    Matrix,
+    RowSum,
+    ScaledRow,
+    Tile,
+    leading_tile,
+    lines,
+    rows_ahead,
+    spans,
+    tiles,
+)
 from holdall.kernels.rows import RowFormat
 
 BAGS_AHEAD = 16  # how far ahead the output is prefetched: its rows lie too far apart for the hardware to follow
@@ -108,11 +120,19 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
     with task.offsets.bags(first, last) as bag:
         for tile in tiles(k, spec.width):
             task.out[bag.number + BAGS_AHEAD].prefetch(tile)
-            total, count = Accumulator(k, tile), k.variable(0)
+            total, biases, count = Accumulator(k, tile), k.variable(0.0), k.variable(0)
             with k.loop(bag.start, bag.stop) as position:
-                row = task.row_or_continue(position, tile)
-                total.add(task.table[row], task.sample_weights[position] if spec.weighted else None)
+                row = task.table[task.row_or_continue(position, tile)]
+                weight = task.sample_weights[position] if spec.weighted else None
+                if isinstance(row, ScaledRow):  # a bias is the same in every column, so one scalar sums them
+                    scale, bias = (row.scale_and_bias[n].to(f32) * (1.0 if weight is None else weight) for n in (0, 1))
+                    total.add(row.unscaled, scale)
+                    biases += bias
+                else:
+                    total.add(row, weight)
                 count += 1
+            if spec.format.scaling:
+                total.shift(biases)
             if spec.pooling == "mean":
                 total.scale(reciprocal(count))
             total.store(task.out[bag.number])
@@ -120,7 +140,7 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
 
 @generated
 def pool_maximum(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
-    """`extra`, laid out like `out`, gets the position in `ids` that each maximum came from, or -1."""
+    """`extra`, unless null, is laid out like `out`, and gets the position in `ids` of each maximum, or -1."""
     task = _Task(k, spec, job, feature)
     winners, stride = job.extra.view(i32) + feature.out_start, feature.out_stride
     with task.offsets.bags(first, last) as bag:
@@ -134,8 +154,9 @@ def pool_maximum(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: V
                     maximum.set(wins.where(row[span], maximum))
                     source.set(wins.where(position.to(i32), source))
             best.store(task.out[bag.number])
-            for span, source in zip(tile.spans(k), sources, strict=True):
-                (winners + bag.number * stride + span.start).store(source)
+            with k.when(~job.extra.is_null()):
+                for span, source in zip(tile.spans(k), sources, strict=True):
+                    (winners + bag.number * stride + span.start).store(source)
 
 
 @generated

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from holdall.codegen import Builder, Operand, Pointer, Type, Value, f32, u8, u32
 from holdall.kernels import noise
 from holdall.kernels.cpu.emit import apply
+from holdall.kernels.cpu.packing import load_packed, store_packed
 from holdall.kernels.rows import FP32, RowFormat
 
 CACHE_LINE = 64
@@ -18,7 +19,7 @@ LINES_AHEAD = 256
 
 def lines(width: int, format: RowFormat = FP32) -> int:
     """The cache lines in a row."""
-    return -(-width * format.stored.size // CACHE_LINE)
+    return -(-format.row_bytes(width) // CACHE_LINE)
 
 
 def rows_ahead(lines_a_row: int) -> int:
@@ -79,34 +80,79 @@ class Row:
     format: RowFormat = FP32
 
     def __getitem__(self, span: Span) -> Value:
-        return apply(self.format.decode, (self.address + span.start).load(span.lanes))
+        bits, first = self.format.bits, self._code(span.start)
+        return apply(self.format.decode, first.load(span.lanes) if bits >= 8 else load_packed(first, span.lanes, bits))
 
     def __setitem__(self, span: Span, value: Value) -> None:
-        (self.address + span.start).store(apply(self.format.encode, value))
+        bits, codes = self.format.bits, apply(self.format.encode, value)
+        if bits >= 8:
+            self._code(span.start).store(codes)
+        else:
+            store_packed(self._code(span.start), codes, bits)
 
     def store_randomly_rounded(self, span: Span, value: Value, key: Value, row: Value) -> None:
         if self.format.encode_randomly:
             bits = apply(noise.bits, key, row, span.columns(value.k))
-            (self.address + span.start).store(apply(self.format.encode_randomly, value, bits))
+            self._code(span.start).store(apply(self.format.encode_randomly, value, bits))
         else:
             self[span] = value
 
     def prefetch(self, tile: Tile) -> None:
-        """Into L2, which can wait on several times as many lines at once as L1."""
-        first, size = (self.address + tile.start).view(u8), tile.width * self.format.stored.size
-        may_straddle = size % CACHE_LINE and CACHE_LINE % size
-        for byte in [*range(0, size, CACHE_LINE), *([size - 1] if may_straddle else [])]:
-            (first + byte).prefetch(level=2)
+        size = self.format.code_bytes(tile.width)
+        _prefetch(self._code(tile.start), size, may_straddle=bool(size % CACHE_LINE and CACHE_LINE % size))
+
+    def _code(self, column: Operand) -> Pointer:
+        """A span or a tile starts on a whole byte."""
+        return self.address + column // (self.format.stored.bits // self.format.bits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledRow(Row):
+    """A row whose numbers are `unscaled · scale + bias`. It is written through those three."""
+
+    width: int
+    scale_type: Type
+
+    @property
+    def unscaled(self) -> Row:
+        return Row(self.address, self.format)
+
+    @property
+    def scale_and_bias(self) -> Pointer:
+        return (self.address + self.format.code_bytes(self.width)).view(self.scale_type)
+
+    def __getitem__(self, span: Span) -> Value:
+        scale, bias = (self.scale_and_bias[number].to(f32) for number in range(2))
+        return self.unscaled[span].multiply_add(scale, bias)
+
+    def prefetch(self, tile: Tile) -> None:
+        size = self.format.row_bytes(self.width)
+        if tile.width == self.width:
+            _prefetch(self.address, size, may_straddle=True)
+        else:  # every tile needs the end of the row
+            _prefetch(self._code(tile.start), self.format.code_bytes(tile.width), may_straddle=True)
+            (self.address + (size - 1)).prefetch(level=2)
+
+
+def _prefetch(first: Pointer, size: int, *, may_straddle: bool) -> None:
+    """Into L2, which can wait on several times as many lines at once as L1."""
+    for byte in [*range(0, size, CACHE_LINE), *([size - 1] if may_straddle else [])]:
+        (first.view(u8) + byte).prefetch(level=2)
 
 
 class Matrix:
-    """Rows that lie `stride` elements apart."""
+    """Rows of `width` numbers, one after another. Rows of floats may have their width at run time."""
 
-    def __init__(self, address: Pointer, stride: Operand, format: RowFormat = FP32) -> None:
-        self._address, self._stride, self._format = address.view(format.stored), stride, format
+    def __init__(self, address: Pointer, width: Operand, format: RowFormat = FP32) -> None:
+        self._address, self._width, self._format = address.view(format.stored), width, format
 
     def __getitem__(self, row: Value) -> Row:
-        return Row(self._address + row * self._stride, self._format)
+        width, format = self._width, self._format
+        if not format.scaling:
+            return Row(self._address + row * width, format)
+        assert isinstance(width, int)
+        address = self._address + row * format.row_bytes(width)
+        return ScaledRow(address, format, width=width, scale_type=format.scaling.stored)
 
     def prefetch(self, row_at: Callable[[int], Value], ahead: int, tile: Tile) -> None:
         """Ask for the row that is `ahead` places on. The first line of a long row is asked for earlier still, so
@@ -125,6 +171,10 @@ class Accumulator:
     def add(self, row: Row, factor: Value | None = None) -> None:
         for span, total in self.vectors:
             total.set(total + row[span] if factor is None else row[span].multiply_add(factor, total))
+
+    def shift(self, term: Value) -> None:
+        for _, total in self.vectors:
+            total += term
 
     def scale(self, factor: Value) -> None:
         for _, total in self.vectors:

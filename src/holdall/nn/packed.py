@@ -1,0 +1,104 @@
+"""Quantized rows as tensors: made from floats, and exchanged with torch and FBGEMM.
+
+torch, and ours   codes, scale, bias
+FBGEMM's IntNBit  fp16 scale, fp16 bias, codes, padding
+"""
+
+import ctypes
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from holdall.errors import InputError
+from holdall.kernels.cpu.initialize import TASK_ELEMENTS
+from holdall.kernels.cpu.quantize import Quantize, Report, Spec, quantize_rows
+from holdall.kernels.rows import FP16, RowFormat
+from holdall.nn.storage import ROW_FORMATS, address, allocate
+
+Layout = Literal["torch", "fbgemm"]
+
+_FLOATS = {format.stored: dtype for dtype, format in ROW_FORMATS.items()}
+_HEADER = 4  # bytes of FBGEMM's scale and bias
+
+
+def quantized(table: Tensor, format: RowFormat, name: str) -> Tensor:
+    """The table's rows in that format: float16 for fp16, else bytes."""
+    if table.dtype not in ROW_FORMATS:
+        raise InputError(f"table {name!r} is {table.dtype}; a table must be float32, float16 or bfloat16")
+    count, width = table.shape
+    dtype = torch.float16 if format is FP16 else torch.uint8
+    rows = allocate((count, format.row_bytes(width) // dtype.itemsize), dtype, table.device)
+    if table.is_meta or not table.numel():
+        return rows
+    starts = range(0, count, TASK_ELEMENTS // width + 1)
+    reports = (Report.new * len(starts))()
+    source, target = address(table, "table", name), rows.data_ptr()
+    job = Quantize.new(
+        source=source, target=target, rows=count, rows_a_task=starts.step, reports=ctypes.addressof(reports)
+    )
+    threads = torch.get_num_threads() if len(starts) > 1 else 1
+    quantize_rows.compiled(Spec(width, ROW_FORMATS[table.dtype], format)).launch(job, threads)
+
+    for start, report in zip(starts, reports, strict=True):
+        if (row := start + report.rows_done) < min(start + starts.step, count):
+            numbers = table[row].detach().float()
+            worst = numbers[numbers.abs().argmax()].item()
+            cure = f", and {format} holds no more than ±{format.largest:g}: choose another format for this table"
+            raise InputError(f"row {row} of table {name!r} holds {worst:g}{cure if numbers.isfinite().all() else ''}")
+    if sum(report.squares_lost for report in reports) > sum(report.squares for report in reports) / 2:
+        raise InputError(
+            f"the numbers of table {name!r} are too small for {format}: most of its squared norm would round to zero. "
+            "Choose another format for this table"
+        )
+    return rows
+
+
+def to_layout(rows: Tensor, format: RowFormat, layout: Layout, alignment: int, name: str) -> Tensor:
+    rows = rows.view(torch.uint8)
+    if layout == "fbgemm" and format.scaling:
+        codes, ends = rows.tensor_split([-2 * format.scaling.stored.size], dim=1)
+        header = _floats(ends, _FLOATS[format.scaling.stored]).half()
+        _require_finite(header, name, "beyond the range of FBGEMM's fp16")
+        parts = [header.view(torch.uint8), codes]
+    else:
+        parts = [rows]
+    padding = rows.new_zeros(len(rows), -sum(part.shape[1] for part in parts) % alignment)
+    return torch.cat([*parts, padding], dim=1)
+
+
+def from_layout(packed: Tensor, format: RowFormat, width: int, layout: Layout, name: str) -> Tensor:
+    """Our bytes, from rows of `size_in` bytes or more."""
+    codes = format.code_bytes(width)
+    if not format.scaling:
+        return packed[:, :codes]
+    dtype = _FLOATS[format.scaling.stored]
+    if layout == "fbgemm":
+        ends, packed = _floats(packed[:, :_HEADER], torch.float16).to(dtype), packed[:, _HEADER:]
+    else:
+        ends = _floats(packed[:, codes : format.row_bytes(width)], dtype)
+    _require_finite(ends, name, f"that is not finite: are these {format} rows in {layout}'s layout?")
+    return torch.cat([packed[:, :codes], ends.view(torch.uint8)], dim=1)
+
+
+def size_in(layout: Layout, format: RowFormat, width: int, alignment: int) -> int:
+    """The bytes in a row, if the layout has such rows."""
+    if layout not in ("torch", "fbgemm"):
+        raise InputError(f"layout must be 'torch' or 'fbgemm', not {layout!r}")
+    if not isinstance(alignment, int) or alignment < 1:
+        raise InputError(f"row_alignment must be a whole number from 1 up, not {alignment!r}")
+    if layout == "torch" and (not format.scaling or alignment > 1):
+        raise InputError("torch's prepacked rows are int8, int4 or int2, with no row_alignment")
+    if width * format.bits % 8:
+        raise InputError(f"{layout}'s {format} rows need a width that is a multiple of {8 // format.bits}, not {width}")
+    size = format.code_bytes(width) + _HEADER if layout == "fbgemm" and format.scaling else format.row_bytes(width)
+    return size + -size % alignment
+
+
+def _floats(columns: Tensor, dtype: torch.dtype) -> Tensor:
+    return columns.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def _require_finite(scales_and_biases: Tensor, name: str, problem: str) -> None:
+    if not scales_and_biases.is_meta and len(bad := (~scales_and_biases.isfinite()).nonzero()):
+        raise InputError(f"row {int(bad[0, 0])} of table {name!r} has a scale or a bias {problem}")
