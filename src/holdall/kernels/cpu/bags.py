@@ -85,15 +85,14 @@ class Ids:
     def __init__(self, k: Builder, batch: Batch, type: Type, rows: Value, padding: Value) -> None:
         self._k, self._batch, self._rows, self._padding = k, batch, rows, padding
         self._ids: Pointer = batch.ids.view(type)
-        self._last = batch.id_count - 1
 
     def peek(self, position: Value) -> Value:
-        """The id there, or the batch's last. It is unchecked, so it is good for a prefetch and nothing else."""
-        return self._ids[position.minimum(self._last)].to(i64)
+        """The id there. It is unchecked, so it is good for a prefetch and nothing else."""
+        return self._ids[position].to(i64)
 
     def row_or_continue(self, position: Value) -> Value:
         """The row that the id there names. The enclosing loop skips an id that is bad, or is padding."""
-        row = self._ids[position].to(i64)
+        row = self.peek(position)
         with self._k.when(~row.within(self._rows), rarely=True):
             self._batch.bad_ids = 1
             self._k.continue_()

@@ -18,7 +18,6 @@ from holdall.codegen import (
     Tasks,
     Type,
     Value,
-    f32,
     generated,
     i32,
     i64,
@@ -39,7 +38,7 @@ from holdall.kernels.cpu.matrix import (
 from holdall.kernels.rows import RowFormat
 
 BAGS_AHEAD = 16  # how far ahead the output is prefetched: its rows lie too far apart for the hardware to follow
-# Cache lines that a task moves. Smaller tasks balance better, but each starts with no prefetch under way.
+# Cache lines that a task moves. Smaller tasks balance better, but each starts by waiting for its first row.
 TASK_LINES = 8192
 # Below this many cache lines in all, waking the other threads costs more than they save.
 SERIAL_LINES = 2048
@@ -99,24 +98,28 @@ def each_feature(k: Builder, offset_type: Type, job: Lookup) -> None:
 
 
 class _Task:
-    """What a routine has to work with."""
+    """What a routine has to work with. Rows are prefetched across the ends of bags, from its first id to its last."""
 
-    def __init__(self, k: Builder, spec: Spec, job: Lookup, feature: Feature) -> None:
+    def __init__(self, k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
         self.offsets = Offsets(k, job.batch, spec.offsets, feature.first_bag * job.batch_size)
         self.ids = Ids(k, job.batch, spec.ids, feature.rows, feature.padding)
         self.sample_weights = job.batch.sample_weights
         self.table = Matrix(feature.table, spec.width, spec.format)
         self.out = Matrix(job.out.view(spec.out.stored) + feature.out_start, feature.out_stride, spec.out)
-        self.ahead = rows_ahead(lines(spec.width, spec.format))
+        self._ahead = rows_ahead(lines(spec.width, spec.format))
+        start, stop = self.offsets.extent(first, last)
+        self._last_id = stop - 1  # later ids may be another table's, and each would cost a TLB miss for nothing
+        with k.loop(start, stop.minimum(start + self._ahead)) as position:
+            self.table[self.ids.peek(position)].prefetch(leading_tile(spec.width))
 
     def row_or_continue(self, position: Value, tile: Tile) -> Value:
-        self.table.prefetch(lambda ahead: self.ids.peek(position + ahead), self.ahead, tile)  # across the ends of bags
+        self.table.prefetch(lambda ahead: self.ids.peek(self._last_id.minimum(position + ahead)), self._ahead, tile)
         return self.ids.row_or_continue(position)
 
 
 @generated
 def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
-    task = _Task(k, spec, job, feature)
+    task = _Task(k, spec, job, feature, first, last)
     with task.offsets.bags(first, last) as bag:
         for tile in tiles(k, spec.width):
             task.out[bag.number + BAGS_AHEAD].prefetch(tile)
@@ -125,9 +128,8 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
                 row = task.table[task.row_or_continue(position, tile)]
                 weight = task.sample_weights[position] if spec.weighted else None
                 if isinstance(row, ScaledRow):  # a bias is the same in every column, so one scalar sums them
-                    scale, bias = (row.scale_and_bias[n].to(f32) * (1.0 if weight is None else weight) for n in (0, 1))
-                    total.add(row.unscaled, scale)
-                    biases += bias
+                    total.add(row.unscaled, row.scale if weight is None else row.scale * weight)
+                    biases += row.bias if weight is None else row.bias * weight
                 else:
                     total.add(row, weight)
                 count += 1
@@ -141,7 +143,7 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
 @generated
 def pool_maximum(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
     """`extra`, unless null, is laid out like `out`, and gets the position in `ids` of each maximum, or -1."""
-    task = _Task(k, spec, job, feature)
+    task = _Task(k, spec, job, feature, first, last)
     winners, stride = job.extra.view(i32) + feature.out_start, feature.out_stride
     with task.offsets.bags(first, last) as bag:
         for tile in tiles(k, spec.width):
@@ -162,7 +164,7 @@ def pool_maximum(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: V
 @generated
 def sample_weight_gradient(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
     """extra[reader, i] = table[ids[i]] · out[bag], where `out` holds the gradient of the lookup's output."""
-    task = _Task(k, spec, job, feature)
+    task = _Task(k, spec, job, feature, first, last)
     gradients = job.extra.view(task.sample_weights.element) + feature.reader * job.batch.id_count
     with task.offsets.bags(first, last) as bag:
         share = reciprocal(task.ids.count(bag)) if spec.pooling == "mean" else 1.0

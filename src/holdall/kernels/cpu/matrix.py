@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from holdall.codegen import Builder, Operand, Pointer, Type, Value, f32, u8, u32
 from holdall.kernels import noise
-from holdall.kernels.cpu.emit import apply
+from holdall.kernels.cpu.emit import apply, apply_each
 from holdall.kernels.cpu.packing import load_packed, store_packed
-from holdall.kernels.rows import FP32, RowFormat
+from holdall.kernels.rows import FP32, RowFormat, Scaling
 
 CACHE_LINE = 64
 # Cache lines requested ahead of their use. Fewer leave memory idle; more just lengthen the cold start of a task.
@@ -108,22 +108,32 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledRow(Row):
-    """A row whose numbers are `unscaled · scale + bias`. It is written through those three."""
+    """A row whose numbers are `unscaled · scale + bias`. It is written through `rescale` and `unscaled`."""
 
     width: int
-    scale_type: Type
+    scaling: Scaling
 
     @property
     def unscaled(self) -> Row:
         return Row(self.address, self.format)
 
     @property
-    def scale_and_bias(self) -> Pointer:
-        return (self.address + self.format.code_bytes(self.width)).view(self.scale_type)
+    def scale(self) -> Value:
+        return self._after_codes()[0].to(f32)
+
+    @property
+    def bias(self) -> Value:
+        return self._after_codes()[1].to(f32)
 
     def __getitem__(self, span: Span) -> Value:
-        scale, bias = (self.scale_and_bias[number].to(f32) for number in range(2))
-        return self.unscaled[span].multiply_add(scale, bias)
+        return self.unscaled[span].multiply_add(self.scale, self.bias)
+
+    def rescale(self, low: Value, high: Value) -> Callable[[Value], Value]:
+        """Store the scale and the bias that suit this range, and give the way from a number to an unscaled one."""
+        scale, bias, factor = apply_each(self.scaling.fit, low, high)
+        for place, number in enumerate((scale, bias)):
+            self._after_codes()[place] = number.to(self.scaling.stored)
+        return lambda number: (number - bias) * factor
 
     def prefetch(self, tile: Tile) -> None:
         size = self.format.row_bytes(self.width)
@@ -133,6 +143,9 @@ class ScaledRow(Row):
             _prefetch(self._code(tile.start), self.format.code_bytes(tile.width), may_straddle=True)
             (self.address + (size - 1)).prefetch(level=2)
 
+    def _after_codes(self) -> Pointer:
+        return (self.address + self.format.code_bytes(self.width)).view(self.scaling.stored)
+
 
 def _prefetch(first: Pointer, size: int, *, may_straddle: bool) -> None:
     """Into L2, which can wait on several times as many lines at once as L1."""
@@ -141,7 +154,7 @@ def _prefetch(first: Pointer, size: int, *, may_straddle: bool) -> None:
 
 
 class Matrix:
-    """Rows of `width` numbers, one after another. Rows of floats may have their width at run time."""
+    """Rows of `width` numbers, one after another. Rows with no scale may have their width at run time."""
 
     def __init__(self, address: Pointer, width: Operand, format: RowFormat = FP32) -> None:
         self._address, self._width, self._format = address.view(format.stored), width, format
@@ -152,7 +165,7 @@ class Matrix:
             return Row(self._address + row * width, format)
         assert isinstance(width, int)
         address = self._address + row * format.row_bytes(width)
-        return ScaledRow(address, format, width=width, scale_type=format.scaling.stored)
+        return ScaledRow(address, format, width=width, scaling=format.scaling)
 
     def prefetch(self, row_at: Callable[[int], Value], ahead: int, tile: Tile) -> None:
         """Ask for the row that is `ahead` places on. The first line of a long row is asked for earlier still, so

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from holdall.codegen import AddressOf, ArrayOf, Builder, Job, Number, Record, Tasks, Value, f32, f64, generated, i64
-from holdall.kernels.cpu.emit import apply_each
 from holdall.kernels.cpu.matrix import Matrix, Row, RowSum, ScaledRow, Span, spans
 from holdall.kernels.rows import RowFormat
 
@@ -38,8 +37,8 @@ def quantize_rows(k: Builder, spec: Spec, job: Quantize) -> None:
         squares, lost, done = RowSum(k, width, f64), RowSum(k, width, f64), k.variable(0)
         with k.loop(task * rows_a_task, job.rows.minimum((task + 1) * rows_a_task)) as row:
             source, target = sources[row], targets[row]
-            low, high, has_nan = _survey(k, source, width)
-            with k.when(has_nan | (high.maximum(-low) > spec.target.largest), rarely=True):
+            low, high, finite = _survey(k, source, width)
+            with k.when(~finite | (high.maximum(-low) > spec.target.largest), rarely=True):
                 k.break_()
             _write(k, source, target, width, low, high)
             for span in spans(k, width):
@@ -51,24 +50,19 @@ def quantize_rows(k: Builder, spec: Spec, job: Quantize) -> None:
 
 
 def _survey(k: Builder, row: Row, width: int) -> tuple[Value, Value, Value]:
-    """The row's least and greatest number, and whether it has a NaN."""
+    """The row's least and greatest number, and whether all are finite."""
     lanes = min(width, k.target.lanes)
     first = row[Span(0, lanes)]
-    low, high, nan = k.variable(first), k.variable(first), k.variable(0.0, f32.vector(lanes))
+    low, high, zeros = k.variable(first), k.variable(first), k.variable(0.0, f32.vector(lanes))
     for span in spans(k, width):
         numbers = row[span].shuffle([lane % span.lanes for lane in range(lanes)])
         low.set(low.minimum(numbers))
         high.set(high.maximum(numbers))
-        nan += numbers * 0.0
-    return low.fold(Value.minimum), high.fold(Value.maximum), nan.sum() != 0.0
+        zeros += numbers * 0.0  # NaN for a NaN or an infinity
+    return low.fold(Value.minimum), high.fold(Value.maximum), zeros.sum() == 0.0
 
 
 def _write(k: Builder, source: Row, target: Row, width: int, low: Value, high: Value) -> None:
-    if isinstance(target, ScaledRow) and target.format.scaling:
-        scale, bias, factor = apply_each(target.format.scaling.fit, low, high)
-        target.scale_and_bias[0], target.scale_and_bias[1] = scale.to(target.scale_type), bias.to(target.scale_type)
-        for span in spans(k, width):
-            target.unscaled[span] = (source[span] - bias) * factor
-    else:
-        for span in spans(k, width):
-            target[span] = source[span]
+    codes, unscale = (target.unscaled, target.rescale(low, high)) if isinstance(target, ScaledRow) else (target, None)
+    for span in spans(k, width):
+        codes[span] = unscale(source[span]) if unscale else source[span]
