@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     BoundsCheckMode,
     ComputeDevice,
@@ -26,12 +27,12 @@ class Contest:
     name: str
     sides: Callable  # from a workload to {"holdall": ..., "peer/variant": ...}
     is_step: bool = True
-    element_size: int = 4
+    element_size: float = 4
     copies: int = 2  # of the tables that the sides hold between them, optimizer state included
 
     def fitted(self, workload):
         """The workload, with fewer tables if it would need more than `MEMORY`."""
-        tables = MEMORY // (self.copies * workload.rows * workload.width * self.element_size)
+        tables = int(MEMORY // (self.copies * workload.rows * workload.width * self.element_size))
         return (
             workload
             if tables >= workload.tables
@@ -39,10 +40,12 @@ class Contest:
         )
 
 
-def _holdall(workload, data_type="FP32"):
+def _holdall(workload, data_type="FP32", quantized=None):
     names = [f"t{number}" for number in range(workload.tables)]
     configs = [holdall.EmbeddingBagConfig(workload.rows, workload.width, name, data_type) for name in names]
     tables = holdall.EmbeddingBagCollection(configs)
+    if quantized:
+        tables = holdall.quantize(tables, quantized)
     batches = [holdall.KeyedJaggedTensor(names, ids, offsets=offsets) for ids, offsets in workload.batches()]
     return tables, lambda number: tables(batches[number]).values()
 
@@ -54,12 +57,15 @@ def _fbgemm(workload, tables, **options):
     )
     for theirs, ours in zip(peer.split_embedding_weights(), tables.parameters(), strict=True):
         theirs.copy_(ours.detach())
+    return peer, _fbgemm_sides(workload, peer)
 
+
+def _fbgemm_sides(workload, peer):
     def side(dtype):
         batches = [(ids.to(dtype), offsets.to(dtype)) for ids, offsets in workload.batches()]
         return lambda number: peer(*batches[number])
 
-    return peer, {f"FBGEMM/{name}": side(dtype) for name, dtype in INDEX_DTYPES.items()}
+    return {f"FBGEMM/{name}": side(dtype) for name, dtype in INDEX_DTYPES.items()}
 
 
 def _torch(workload, weights, dtype, sparse=False):
@@ -101,6 +107,22 @@ def lookup(workload):
         for side in sides.values():
             theirs = side(0)
             torch.testing.assert_close(ours(0), torch.cat(theirs, dim=1) if isinstance(theirs, list) else theirs)
+    return {"holdall": ours, **sides}
+
+
+def quantized_lookup(workload, format):
+    tables, ours = _holdall(workload, quantized=format)
+    spec = "", workload.rows, workload.width, SparseType(format), EmbeddingLocation.HOST
+    peer = IntNBitTableBatchedEmbeddingBagsCodegen(
+        [spec] * workload.tables, device="cpu", output_dtype=SparseType.FP32, bounds_check_mode=BoundsCheckMode.NONE
+    )
+    peer.initialize_weights()
+    for (theirs, _), table in zip(peer.split_embedding_weights(False), tables.embedding_bags.values(), strict=True):
+        theirs.copy_(table.packed_rows("fbgemm"))
+        table.load_packed_rows(theirs, "fbgemm")  # its int8 rows round the scale and the bias to fp16
+    sides = _fbgemm_sides(workload, peer)
+    for side in sides.values():
+        torch.testing.assert_close(ours(0), side(0), rtol=1e-5, atol=1e-7)
     return {"holdall": ours, **sides}
 
 
@@ -148,6 +170,8 @@ _row_wise = partial(holdall.optim.RowWiseAdagrad, eps=EPS), EmbOptimType.EXACT_R
 
 CONTESTS = [
     Contest("lookup", lookup, is_step=False),
+    Contest("int8", partial(quantized_lookup, format="int8"), is_step=False, element_size=1, copies=5),
+    Contest("int4", partial(quantized_lookup, format="int4"), is_step=False, element_size=0.5, copies=9),
     Contest("row-wise-adagrad", _fused(*_row_wise)),
     Contest("sgd", _fused(holdall.optim.SGD, EmbOptimType.EXACT_SGD)),
     Contest("adagrad", _fused(partial(holdall.optim.Adagrad, eps=EPS), EmbOptimType.EXACT_ADAGRAD), copies=4),

@@ -10,6 +10,7 @@ import holdall
 from tests import reference
 
 seeds = st.integers(0, 2**32)
+QUANTIZED = ["int8", "int4", "int2", "fp8", "fp16"]
 
 # Settings under which each optimizer moves a row by a good share of its size, and is well conditioned.
 _ADAM = {"lr": 0.1, "eps": 1e-2, "betas": (0.8, 0.9)}
@@ -36,6 +37,11 @@ def jagged(weights=None, **bags):
 
 def weights_of(module):
     return [parameter.detach().clone() for parameter in module.parameters()]
+
+
+def decoded(table):
+    """The numbers that a quantized table stands for, in float64."""
+    return reference.decode(*weights_of(table), table.format, table.embedding_dim)
 
 
 def assert_same(actual, expected):

@@ -16,6 +16,17 @@ def pool(table, bags, mode="sum", weights=None):
     return torch.stack(vectors) if vectors else table[:0]
 
 
+def decode(rows, format, width):
+    """The numbers in uint8 rows of torch's prepack layout, or of E4M3 codes."""
+    if format in ("fp8", "fp16"):
+        return rows.view(torch.float8_e4m3fn if format == "fp8" else torch.float16).double()
+    bits, data = int(format[3:]), rows.numpy()
+    float_type = np.dtype("<f4" if bits == 8 else "<f2")
+    scale, bias = data[:, -2 * float_type.itemsize :].copy().view(float_type).astype(np.float64).T
+    digits = np.unpackbits(data, axis=1, bitorder="little")[:, : width * bits].reshape(len(data), width, bits)
+    return torch.from_numpy(digits @ 2.0 ** np.arange(bits) * scale[:, None] + bias[:, None])
+
+
 class Optimizer:
     """Steps one table, row by row. `name` is that of the class in holdall.optim."""
 

@@ -6,8 +6,8 @@ import pytest
 
 from holdall.codegen import Target, i32, i64, llvm
 from holdall.kernels import rules
-from holdall.kernels.cpu import grouping, hashing, initialize, lookup, reduce, update
-from holdall.kernels.rows import BF16, FP16
+from holdall.kernels.cpu import grouping, hashing, initialize, lookup, quantize, reduce, update
+from holdall.kernels.rows import BF16, FP8, FP16, FP32, INT2, INT4, INT8
 
 TARGETS = [
     Target.of("x86_64-unknown-linux-gnu", "x86-64", ""),
@@ -21,6 +21,10 @@ KERNELS = [
     (lookup.pool, lookup.Spec(19, FP16, "mean", True, i32, i64, BF16)),
     (lookup.pool_maximum, lookup.Spec(19, BF16, "max", False, i64, i32, FP16)),
     (lookup.sample_weight_gradient, lookup.Spec(19, FP16, "mean", True, i32, i64, BF16)),
+    *((lookup.pool, lookup.Spec(19, format, "sum", True, i32, i64, FP32)) for format in (INT8, INT4, INT2, FP8)),
+    (lookup.pool_maximum, lookup.Spec(5, INT4, "max", False, i64, i64, FP32)),
+    *((quantize.quantize_rows, quantize.Spec(7, FP16, format)) for format in (INT8, INT4, INT2, FP8)),
+    (quantize.quantize_rows, quantize.Spec(7, BF16, FP16)),
     (grouping.scatter, None),
     (grouping.gather, None),
     (update.update_rows, update.Spec(7, FP16, LAMB, True)),

@@ -27,6 +27,14 @@ def call(request):
     return {"eager": plain, "operator": through_operator, "compiled": compiled}[request.param]
 
 
+@pytest.fixture(params=["float", "quantized"])
+def read(request, call):
+    """Like `call`, for what needs no gradient. int4 holds the small whole numbers of `counting` exactly."""
+    if request.param == "float":
+        return call
+    return lambda tables, batch: call(holdall.quantize(tables, "int4"), batch)
+
+
 def counting(*names, is_weighted=False, out_of_range="raise", **options):
     """Tables of 10 rows of width 1, whose row i holds i."""
     configs = [
@@ -44,10 +52,14 @@ def gradient_of(tables):
     return [table.grad.to_dense()[:, 0].tolist() for table in tables.parameters()]
 
 
-def test_empty_bags_give_zeros(call):
+def test_empty_bags_give_zeros(read):
     tables = counting("a", pooling="MEAN")
-    assert call(tables, raw([1, 2, 4, 5, 9], offsets=[0, 1, 1, 3, 3, 4, 5, 5]))[:, 0].tolist() == [1, 0, 3, 0, 5, 9, 0]
-    assert call(tables, raw([], offsets=[0, 0])).tolist() == [[0]]
+    assert read(tables, raw([1, 2, 4, 5, 9], offsets=[0, 1, 1, 3, 3, 4, 5, 5]))[:, 0].tolist() == [1, 0, 3, 0, 5, 9, 0]
+    assert read(tables, raw([], offsets=[0, 0])).tolist() == [[0]]
+
+
+def test_no_rows_are_read(read):
+    assert read(counting("a", "b"), jagged(a=[], b=[])).shape == (0, 2)
 
 
 def test_a_batch_of_no_rows(call):
@@ -72,9 +84,9 @@ def test_a_batch_of_no_rows(call):
         (raw([1, 2, 3], "xa", lengths=[3, -2, 1, 1]), "bag 1 of feature 'x' has a negative length"),
     ],
 )
-def test_bad_offsets(call, batch, message):
+def test_bad_offsets(read, batch, message):
     with pytest.raises(HoldallError, match=message):
-        call(counting("a"), batch)
+        read(counting("a"), batch)
 
 
 def test_corrupt_offsets_are_caught_wherever_threads_cut_the_work(threads):
@@ -88,10 +100,10 @@ def test_corrupt_offsets_are_caught_wherever_threads_cut_the_work(threads):
 
 
 @pytest.mark.parametrize("id", [10, -1, 2**32, -(2**63)])
-def test_an_id_out_of_range(call, id):
+def test_an_id_out_of_range(read, id):
     tables, batch = counting("a", "b"), jagged(a=[[1], [2]], b=[[3], [4, id]])
     with pytest.raises(IndexError, match=f"id {id}, in bag 1 of feature 'b', .* table 'b' has 10 rows"):
-        call(tables, batch)
+        read(tables, batch)
     assert batch.values()[-1] == id
 
 
@@ -113,17 +125,17 @@ def test_repeated_ids_add_up_and_the_optimizer_runs_once_a_row(call):
     assert weights_of(tables)[0][:4, 0].tolist() == [0, 0.5, 2, 2.5]
 
 
-def test_keys_are_matched_by_name_on_every_call(call):
+def test_keys_are_matched_by_name_on_every_call(read):
     tables = counting("a", "b")
     assert (
-        call(tables, jagged(a=[[1]], b=[[2]])).tolist() == call(tables, jagged(b=[[2]], a=[[1]])).tolist() == [[1, 2]]
+        read(tables, jagged(a=[[1]], b=[[2]])).tolist() == read(tables, jagged(b=[[2]], a=[[1]])).tolist() == [[1, 2]]
     )
 
 
-def test_weights_count_only_if_the_collection_is_weighted(call):
+def test_weights_count_only_if_the_collection_is_weighted(read):
     batch = jagged({"a": [[10, 100]]}, a=[[1, 2]])
-    assert call(counting("a", is_weighted=True), batch).item() == 210
-    assert call(counting("a"), batch).item() == 3
+    assert read(counting("a", is_weighted=True), batch).item() == 210
+    assert read(counting("a"), batch).item() == 3
 
 
 def test_a_weighted_mean_divides_both_gradients_by_the_length(call):
@@ -141,12 +153,12 @@ def test_an_output_gradient_of_any_strides(call, shape):
     assert_same(tables.embedding_bags["a"].weight.grad.to_dense()[1:3], gradient)
 
 
-def test_inputs_of_any_strides(call):
+def test_inputs_of_any_strides(read):
     tables, ids, weights = counting("a", is_weighted=True), torch.tensor([1, 9, 2, 9]), torch.tensor([10.0, 0, 100, 0])
     for _ in range(2):
-        assert call(tables, KeyedJaggedTensor(["a"], ids[:2], weights[:2], offsets=torch.tensor([0, 2]))).item() == 10
+        assert read(tables, KeyedJaggedTensor(["a"], ids[:2], weights[:2], offsets=torch.tensor([0, 2]))).item() == 10
         batch = KeyedJaggedTensor(["a"], ids[::2], weights[::2], offsets=torch.tensor([0, 7, 2])[::2])
-        assert call(tables, batch).item() == 210
+        assert read(tables, batch).item() == 210
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -83,7 +83,9 @@ def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.Modul
         if config.name in tables:
             raise InputError(f"two tables are named {config.name!r}")
         if config.data_type not in TRAINABLE:
-            raise InputError(f"table {config.name!r} is {config.data_type.name}; choose FP32, FP16 or BF16")
+            raise InputError(
+                f"table {config.name!r} is {config.data_type.name}; choose FP32, FP16 or BF16, and see holdall.quantize"
+            )
         if len(set(config.feature_names)) < len(config.feature_names):
             raise InputError(f"table {config.name!r} lists a feature twice: {config.feature_names}")
         tables._modules[config.name] = _build_table(config, device)

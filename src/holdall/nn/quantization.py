@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
+from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import nn
 
 from holdall.errors import InputError, MissingKeyError
@@ -49,11 +49,7 @@ def quantize(model: Model, format: str | Mapping[str, str]) -> Model:
     chosen = _choose(model, format)
     # The copy is made with weights that have no memory, so the float tables are only ever read.
     memo: dict[int, Any] = {
-        id(table._parameters): {
-            **table._parameters,
-            "weight": nn.Parameter(torch.empty_like(table.weight, device="meta")),
-        }
-        for table in chosen
+        id(table._parameters): {"weight": nn.Parameter(table.weight.to("meta"), False)} for table in chosen
     }
     copy = deepcopy(model, memo)
     twins = {memo[id(table)] for table in chosen}
@@ -96,7 +92,7 @@ def _choose(model: nn.Module, choice: str | Mapping[str, str]) -> dict[Any, tupl
             continue
         if isinstance(table, Quantized):
             raise InputError(f"table {path!r} is {table.format} already: quantize the float model")
-        if type(table) not in _QUANTIZED or "forward" in vars(table) or "weight" not in table._parameters:
+        if type(table) not in _QUANTIZED or "forward" in vars(table) or [*table._parameters] != ["weight"]:
             left.append(f"{path} ({type(table).__name__})")
         elif table.max_norm is not None:
             raise InputError(f"table {path!r} has max_norm, which rewrites rows: renormalize it and set that to None")
@@ -113,18 +109,15 @@ def _choose(model: nn.Module, choice: str | Mapping[str, str]) -> dict[Any, tupl
 def _names(model: nn.Module) -> dict[nn.Module, list[set[str]]]:
     """What each table answers to, from the nearest: its paths, its name in a collection, the paths above it."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    names: dict[nn.Module, list[set[str]]] = {}
+    by_path: dict[nn.Module, list[list[str]]] = {}
     for path, module in modules.items():
         if isinstance(module, Table) or is_foreign_table(module):
             parts = path.split(".")
             above = [".".join(parts[:depth]) for depth in reversed(range(len(parts)))]
             owner = modules[above[1]] if len(above) > 1 else None
             collected = isinstance(owner, TableSet) or is_torchrec_collection(owner)
-            ranks = names.setdefault(module, [])
-            for rank, name in enumerate([path, parts[-1] if collected else path, *above]):
-                ranks += [set()] if rank == len(ranks) else []
-                ranks[rank].add(name)
-    return names
+            by_path.setdefault(module, []).append([path, parts[-1] if collected else path, *above])
+    return {table: [{*rank} - {None} for rank in zip_longest(*names)] for table, names in by_path.items()}
 
 
 def _to_quantized(table: Any, rows: nn.Parameter, format: str, path: str) -> None:

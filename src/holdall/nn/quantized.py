@@ -10,6 +10,7 @@ from holdall.kernels.rows import FORMATS
 from holdall.nn import packed
 from holdall.nn.configured import Configured
 from holdall.nn.embeddings import Embedding, EmbeddingBag, Standalone
+from holdall.nn.plan import FLOAT_DTYPES
 from holdall.nn.storage import allocate
 
 
@@ -44,6 +45,11 @@ class Quantized(Standalone):
             self._adopt_weight()
         own.detach().view(torch.uint8).copy_(rows)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" != self._rows_key:  # no lookup would read it
+            raise InputError(self._no_weight())
+        super().register_parameter(name, param)
+
     def reset_parameters(self) -> None:
         raise InputError(f"table {self.table_name!r} is quantized: load its rows, or reset the float model")
 
@@ -71,23 +77,34 @@ class Quantized(Standalone):
     def _options(self) -> dict[str, Any]:
         if self.max_norm is not None:
             raise InputError(f"table {self.table_name!r} is quantized, and cannot rewrite its rows for max_norm")
+        if self._output_dtype not in FLOAT_DTYPES:
+            raise InputError(f"table {self.table_name!r} gives float32, float16 or bfloat16, not {self._output_dtype}")
         dtype, format = str(self._output_dtype).removeprefix("torch."), self._byte_format
         formats = (format,) if format else ()
         return super()._options() | {"output_dtype": dtype, "widths": (self.embedding_dim,), "formats": formats}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         """A cast changes the output, as it would a float table's, and leaves the rows as they are."""
-        self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device=self._rows.device)).dtype
-        return super()._apply(lambda rows: fn(rows.view(torch.uint8)).view(rows.dtype), recurse)
+        rows = self._rows
+        if fn(rows.new_empty(0, dtype=torch.uint8)).dtype != torch.uint8:
+            raise InputError(f"table {self.table_name!r} is quantized, and `type` would cast its bytes: use `to`")
+        self._output_dtype = fn(rows.new_empty(0, dtype=self._output_dtype)).dtype
+        return super()._apply(lambda x: fn(x.view(torch.uint8)).view(x.dtype) if x is rows else fn(x), recurse)
+
+    def _ensure_anchor(self) -> None:
+        """No gradient is to come."""
+
+    def _no_weight(self) -> str:
+        return (
+            f"table {self.table_name!r} is {self.format}, and has no float weight: call it to read rows, or leave it "
+            "out of the tables that are quantized"
+        )
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            if name == "weight" and self._rows_key != name:
-                raise AttributeError(
-                    f"table {self.table_name!r} is {self.format}, and has no float weight: call it to read rows, or "
-                    "leave it out of the tables that are quantized"
-                )
+            if name == "weight" != self._rows_key:
+                raise AttributeError(self._no_weight())
             return super().__getattr__(name)
 
 
