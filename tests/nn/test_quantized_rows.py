@@ -72,6 +72,16 @@ def test_bags_with_padding_match_torch(format, mode):
     )
 
 
+def test_a_long_bag_is_summed_as_precisely_as_floats_are():
+    torch.manual_seed(0)
+    table, ids = holdall.quantize(nn.EmbeddingBag(1000, 150, mode="sum"), "int8"), torch.randint(1000, (1, 20_000))
+    exact, of_floats = (
+        decoded(table)[ids].sum(1),
+        holdall.EmbeddingBag.from_pretrained(decoded(table).float(), mode="sum"),
+    )
+    assert (table(ids) - exact).norm() < 3 * (of_floats(ids) - exact).norm()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 @pytest.mark.parametrize("format", QUANTIZED[:4])
 @pytest.mark.parametrize("width", [1, 7, 150])

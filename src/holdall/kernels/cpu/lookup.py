@@ -42,6 +42,8 @@ BAGS_AHEAD = 16  # how far ahead the output is prefetched: its rows lie too far 
 TASK_LINES = 8192
 # Below this many cache lines in all, waking the other threads costs more than they save.
 SERIAL_LINES = 2048
+# Ids whose biases are summed apart from their codes. The two sums all but cancel, so longer runs cost precision.
+BIAS_RUN = 32
 
 
 class Feature(Record):
@@ -127,12 +129,15 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
             with k.loop(bag.start, bag.stop) as position:
                 row = task.table[task.row_or_continue(position, tile)]
                 weight = task.sample_weights[position] if spec.weighted else None
+                count += 1
                 if isinstance(row, ScaledRow):  # a bias is the same in every column, so one scalar sums them
                     total.add(row.unscaled, row.scale if weight is None else row.scale * weight)
                     biases += row.bias if weight is None else row.bias * weight
+                    with k.when(count % BIAS_RUN == 0, rarely=True):
+                        total.shift(biases)
+                        biases.set(0.0)
                 else:
                     total.add(row, weight)
-                count += 1
             if spec.format.scaling:
                 total.shift(biases)
             if spec.pooling == "mean":
