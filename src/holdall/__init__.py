@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from holdall import models, optim
+    from holdall.capture import compile
     from holdall.errors import HoldallError
+    from holdall.graph.stored import load
     from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, collate
     from holdall.nn import (
         BatchedEmbeddingBags,
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
         EmbeddingConfig,
         PoolingType,
         convert,
+        quantize,
     )
 
 __version__ = "0.1.0"
@@ -40,13 +43,16 @@ __all__ = [
     "KeyedTensor",
     "PoolingType",
     "collate",
+    "compile",
     "convert",
+    "load",
     "models",
     "optim",
+    "quantize",
 ]
 
 _PACKAGES = ("models", "optim")
-_HOMES = ("errors", "jagged", "nn")  # searched in order, lightest first
+_HOMES = ("errors", "graph.stored", "jagged", "nn", "capture")  # searched in order, lightest first
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept any misspelt name
 

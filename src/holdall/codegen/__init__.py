@@ -15,10 +15,12 @@
 This layer knows nothing of embeddings or of torch.
 """
 
+from holdall.codegen import math
 from holdall.codegen.builder import Builder
-from holdall.codegen.function import Generated, generated
-from holdall.codegen.launch import Compiled, Job, Tasks, share_openmp
+from holdall.codegen.function import Generated, debug_level, generated
+from holdall.codegen.launch import Compiled, Job, Tasks, launch_cycles, share_openmp
 from holdall.codegen.memory import AddressOf, Array, ArrayOf, Inline, Number, Pointer, Record
+from holdall.codegen.routine import replace_leaves, routine
 from holdall.codegen.target import Target, current_target, targeting
 from holdall.codegen.types import Type, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from holdall.codegen.values import Operand, Value, Variable
@@ -43,6 +45,7 @@ __all__ = [
     "Variable",
     "boolean",
     "current_target",
+    "debug_level",
     "f16",
     "f32",
     "f64",
@@ -51,6 +54,10 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "launch_cycles",
+    "math",
+    "replace_leaves",
+    "routine",
     "share_openmp",
     "targeting",
     "u8",

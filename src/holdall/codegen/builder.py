@@ -17,30 +17,33 @@ Argument: TypeAlias = "Record | Pointer | Operand"
 
 
 class Builder:
-    """Emits one function that returns nothing. Its parameters are references to records, or i64 values."""
+    """Emits one function that returns nothing, in a module of its own or privately `beside` another's.
 
-    def __init__(self, name: str, parameters: Sequence[type[Record] | type[Value]], target: Target) -> None:
+    A parameter is given as a record class, as `Value` for an i64, or as an example of what will be passed.
+    """
+
+    def __init__(self, name: str, parameters: Sequence[Any], target: Target, beside: Builder | None = None) -> None:
         self.target = target
-        self.module = ir.Module(name)
+        self.module: Any = beside.module if beside else ir.Module(name)
+        self.routines: dict[str, Any] = beside.routines if beside else {}
         self.module.triple = target.triple
-        signature = ir.FunctionType(ir.VoidType(), [i64.llvm if kind is Value else POINTER for kind in parameters])
-        self._function = ir.Function(self.module, signature, name)
-        self._function.attributes.add("nounwind")
+        examples = [Value(self, i64, None) if kind is Value else kind for kind in parameters]
+        types = [each.type.llvm if isinstance(each, Value) else POINTER for each in examples]
+        self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), types), name)
+        self.function.attributes.add("nounwind")
+        if beside:
+            self.function.linkage = "internal"
+            self.function.attributes.add("noinline")
         self._entry = ir.IRBuilder(self._block("entry"))  # holds the variables, which LLVM promotes only from there
         self._start = self._block("start")
         self.ir = ir.IRBuilder(self._start)
         self._loops: list[tuple[Any, Any]] = []  # the blocks that `continue_` and `break_` go to
         self._last_branch: tuple[Any, Any] | None = None  # the else block and the join of the `when` just closed
-        self.arguments = [
-            kind(self, handle) if issubclass(kind, Record) else Value(self, i64, handle)
-            for kind, handle in zip(parameters, self._function.args, strict=True)
-        ]
+        self.arguments = [*map(self._like, examples, self.function.args)]
 
-    def finish(self) -> str:
-        """Close the function and give its module as LLVM IR."""
+    def close(self) -> None:
         self._entry.branch(self._start)
         self.ir.ret_void()
-        return str(self.module)
 
     # Values
 
@@ -55,6 +58,12 @@ class Builder:
     def lane_numbers(self, type: Type) -> Value:
         """The vector 0, 1, 2, ..."""
         return Value(self, type, type.llvm([*range(type.lanes or 0)]))
+
+    def joined(self, first: Value, second: Value) -> Value:
+        """Two vectors of one type, end to end."""
+        lanes = 2 * (first.type.lanes or 0)
+        order = self.lane_numbers(i32.vector(lanes))
+        return Value(self, first.type.vector(lanes), self.ir.shuffle_vector(first.ir, second.ir, order.ir))
 
     def variable(self, initial: Operand, type: Type | None = None) -> Variable:
         type = type or self.unify(initial)[0].type
@@ -148,6 +157,13 @@ class Builder:
     def return_(self) -> None:
         self._leave(self.ir.ret_void)
 
+    def pause(self) -> None:
+        """Tell the core that this loop only waits."""
+        if self.target.is_arm:
+            self.intrinsic("llvm.aarch64.hint", ir.VoidType(), i32.llvm(1))
+        elif self.target.triple.startswith("x86"):
+            self.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+
     def first_where(self, start: Operand, stop: Operand, holds: Callable[[Value], Value]) -> Value:
         """Binary search: the first index in [start, stop) at which `holds`, or `stop`."""
         low, high = map(self.variable, self.unify(start, stop))
@@ -179,13 +195,20 @@ class Builder:
             ir.Function(self.module, ir.FunctionType(result, [handle.type for handle in handles]), name)
         return self.ir.call(self.module.globals[name], handles)
 
+    def _like(self, example: Any, handle: Any) -> Any:
+        if isinstance(example, Value):
+            return Value(self, example.type, handle)
+        if isinstance(example, Pointer):
+            return Pointer(self, example.element, handle)
+        return (example if isinstance(example, type) else type(example))(self, handle)
+
     def _allocate(self, type: Type, count: int = 1) -> Any:
         slot = self._entry.alloca(type.llvm, i32.llvm(count))
         slot.type = POINTER
         return slot
 
     def _block(self, name: str) -> Any:
-        return self._function.append_basic_block(name)
+        return self.function.append_basic_block(name)
 
     def _go_on(self, block: Any) -> None:
         self.ir.branch(block)

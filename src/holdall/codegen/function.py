@@ -14,6 +14,7 @@ from typing import Concatenate, Generic, TypeVar, get_type_hints
 from holdall.codegen import cache
 from holdall.codegen.builder import Builder
 from holdall.codegen.launch import Compiled
+from holdall.codegen.routine import Routine
 from holdall.codegen.target import Target, current_target
 from holdall.errors import InputError
 
@@ -38,6 +39,7 @@ class Generated(Generic[Spec]):
         self.name = generator.__name__
         self.__doc__ = generator.__doc__
         self._generator = generator
+        self.embed = Routine(generator)  # `embed(k, spec, ...)` calls a private copy from another generated function
         self._source = _source_digest(inspect.getfile(generator))  # now, while the files are what was imported
         self._compiled: dict[tuple[Spec, Target], Compiled] = {}
 
@@ -55,12 +57,13 @@ class Generated(Generic[Spec]):
         parameters = [hints[name] for name in list(inspect.signature(self._generator).parameters)[2:]]
         k = Builder(self.name, parameters, target)
         self._generator(k, spec, *k.arguments)
-        return k.finish()
+        k.close()
+        return str(k.module)
 
     def _load(self, spec: Spec, target: Target) -> Compiled:
         from holdall.codegen import llvm
 
-        started, debug = time.perf_counter(), _debug_level()
+        started, debug = time.perf_counter(), debug_level()
         identity = self._source, self._generator.__qualname__, spec, target, llvm.VERSION
         key = f"{self.name}-{sha256(repr(identity).encode()).hexdigest()[:32]}"
         code = cache.read(key) if self._source and debug < _IR else None
@@ -84,7 +87,7 @@ def generated(generator: Callable[Concatenate[Builder, Spec, ...], None]) -> Gen
     return Generated(generator)
 
 
-def _debug_level() -> int:
+def debug_level() -> int:
     level = os.environ.get("HOLDALL_DEBUG") or "0"
     if not level.isdecimal():
         raise InputError(f"HOLDALL_DEBUG is {level!r}; set it to 1 (compile times), 2 (and IR) or 3 (and assembly)")

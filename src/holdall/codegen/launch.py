@@ -104,6 +104,11 @@ def share_openmp(library: str) -> None:
         _openmp_parallel = signature(("GOMP_parallel", ctypes.CDLL(library)))
 
 
+def launch_cycles() -> int:
+    """About how long it takes to bring in the other threads and to see them off."""
+    return 8_000 if _openmp_parallel else 200_000
+
+
 def _forget_threads() -> None:
     """A forked child has none of its parent's threads, and OpenMP would wait for them forever."""
     global _openmp_parallel

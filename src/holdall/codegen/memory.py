@@ -45,19 +45,41 @@ class Pointer:
         lanes = value.type.lanes if isinstance(value, Value) else None
         self.k.ir.store(self.k.coerce(value, self.element.vector(lanes)).ir, self.ir, align=self.element.size)
 
+    def load_first(self, count: Value, lanes: int) -> Value:
+        """A vector of which only `count` lanes, if it has that many, are read. The others are zero."""
+        type = self.element.vector(lanes)
+        operands = self.ir, i32.llvm(self.element.size), self._mask(count, lanes), type.llvm(None)
+        return Value(self.k, type, self.k.intrinsic(f"llvm.masked.load.{type.suffix}.p0", type.llvm, *operands))
+
+    def store_first(self, count: Value, value: Value) -> None:
+        operands = value.ir, self.ir, i32.llvm(self.element.size), self._mask(count, value.type.lanes)
+        self.k.intrinsic(f"llvm.masked.store.{value.type.suffix}.p0", ir.VoidType(), *operands)
+
+    def _mask(self, count: Value, lanes: int | None) -> Any:
+        return (self.k.lane_numbers(i32.vector(lanes)) < count.to(i32)).ir
+
     def view(self, element: Type) -> Pointer:
         return Pointer(self.k, element, self.ir)
 
+    def as_number(self) -> Value:
+        return Value(self.k, i64, self.k.ir.ptrtoint(self.ir, i64.llvm))
+
     def is_null(self) -> Value:
-        return Value(self.k, u64, self.k.ir.ptrtoint(self.ir, u64.llvm)) == 0
+        return self.as_number() == 0
 
     def fill_with_zeros(self, count: Value) -> None:
         size = count.to(i64) * self.element.size
         self.k.intrinsic("llvm.memset.p0.i64", ir.VoidType(), self.ir, u8.llvm(0), size.ir, ir.IntType(1)(0))
 
-    def fetch_add(self, amount: Operand) -> Value:
-        """Add atomically and give the number from before. It orders no other memory access."""
-        handle = self.k.ir.atomic_rmw("add", self.ir, self.k.coerce(amount, self.element).ir, "monotonic")
+    def fetch_add(self, amount: Operand, *, release: bool = False) -> Value:
+        """Add atomically and give the number from before. With `release`, a thread that sees the sum through
+        `acquire` also sees all that this one wrote before."""
+        ordering = "release" if release else "monotonic"
+        handle = self.k.ir.atomic_rmw("add", self.ir, self.k.coerce(amount, self.element).ir, ordering)
+        return Value(self.k, self.element, handle)
+
+    def acquire(self) -> Value:
+        handle = self.k.ir.load_atomic(self.ir, "acquire", self.element.size, typ=self.element.llvm)
         return Value(self.k, self.element, handle)
 
     def prefetch(self, *, level: int = 1) -> None:
@@ -173,6 +195,9 @@ class ArrayOf(Field, Generic[R]):
 
     def __get__(self, record: Record, owner: object = None) -> Array[R]:
         return Array(record.k, self.record, self._follow(record))
+
+    def __set__(self, record: Record, value: Array[R]) -> None:
+        record.k.ir.store(value.ir, self.address(record).ir, align=u64.size)
 
 
 class Inline(Field, Generic[R]):

@@ -1,0 +1,88 @@
+"""A compiled model that takes and gives tensors, as the module that it came from does."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from holdall.errors import InputError
+from holdall.graph.arguments import Arrays, JaggedParts
+from holdall.graph.ir import Graph
+from holdall.graph.model import Model
+from holdall.graph.passes import optimize
+from holdall.graph.signature import Fixed, Keyed, Signature
+from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from holdall.kernels.terms import ELEMENTS, DType
+from holdall.nn.storage import CPU
+
+_DTYPES: dict[DType, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _Tensors(Arrays):
+    def take(self, value: Any, name: str, dtype: DType) -> tuple[Any, int]:
+        if not isinstance(value, Tensor):
+            return super().take(value, name, dtype)
+        if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+            raise InputError(f"{name} must be a dense tensor on the CPU, not {value.layout} on {value.device}")
+        plain = type(value) in _PLAIN and value.is_contiguous() and not value.is_neg()
+        if plain and value.dtype is _DTYPES[dtype] and (address := value.data_ptr()):
+            return value, address
+        if value.dtype not in _DTYPES.values():
+            raise InputError(f"{name} must be {dtype}, not {str(value.dtype).removeprefix('torch.')}")
+        return super().take(value, name, dtype)
+
+    def as_numpy(self, value: Any) -> NDArray[Any]:
+        return value.numpy(force=True) if isinstance(value, Tensor) else super().as_numpy(value)
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
+        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=CPU)
+        return tensor, tensor.data_ptr()
+
+    def jagged_parts(self, value: Any, name: str) -> JaggedParts:
+        """From one of our jagged tensors or of TorchRec's."""
+        if not hasattr(value, "weights_or_none"):
+            if isinstance(value, Mapping):
+                return super().jagged_parts(value, name)
+            raise InputError(f"{name} must be a jagged tensor, not {type(value).__name__}")
+        keyed = hasattr(value, "keys")
+        if keyed and (value.variable_stride_per_key() or value.inverse_indices_or_none() is not None):
+            raise InputError(f"the keys of {name} have batch sizes of their own, which a compiled model cannot take")
+        return JaggedParts(value.values(), value.offsets(), value.weights_or_none(), value.keys() if keyed else None)
+
+    def keyed_values(self, form: Keyed, value: Any, name: str) -> Any:
+        return super().keyed_values(form, value.to_dict() if hasattr(value, "to_dict") else value, name)
+
+    def jagged(self, parts: JaggedParts) -> Any:
+        if parts.keys is None:
+            return JaggedTensor(parts.values, parts.weights, offsets=parts.offsets)
+        return KeyedJaggedTensor(parts.keys, parts.values, parts.weights, offsets=parts.offsets)
+
+    def keyed(self, form: Keyed, values: Any) -> Any:
+        return KeyedTensor(form.keys, form.widths, values, form.axis)
+
+
+class CompiledModel(Model):
+    """What `holdall.compile` gives. It runs on torch's threads, and its results never require grad."""
+
+    _arrays = _Tensors()
+
+    @classmethod
+    def optimized(
+        cls, graph: Graph, signature: Signature, *, dense: str = "fp32", examples: Sequence[Any] = ()
+    ) -> Self:
+        """Each example is a tuple of arguments or a dict of them. Only int8 looks at them."""
+
+        def observe(probe: Graph) -> list[list[NDArray[Any]]]:
+            model = cls(probe, Signature(signature.parameters, Fixed(None), signature.derived, signature.conditions))
+            calls = (((), each) if isinstance(each, dict) else (each, {}) for each in examples)
+            return [[output.numpy() for output in model._run(model._flatten(*call))] for call in calls]
+
+        model = cls(optimize(graph, dense, observe if examples else None), signature)
+        model._native  # noqa: B018  (so that the first call does not wait for LLVM)
+        return model
+
+    def _thread_count(self) -> int:
+        return torch.get_num_threads()

@@ -1,0 +1,53 @@
+"""Parts of a kernel that are emitted once in a module, as functions of their own, however often they are used."""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec
+
+from holdall.codegen.builder import Builder
+from holdall.codegen.memory import Pointer, Record
+from holdall.codegen.values import Value
+
+P = ParamSpec("P")
+
+
+class Routine(Generic[P]):
+    """Called like the emitter that it wraps, whose arguments may nest in tuples and lists.
+
+    The values, pointers and records among them become the native function's parameters. All else is built into it,
+    and must have a `repr` that tells it apart. A routine gives nothing back, and `k.return_()` leaves it alone.
+    """
+
+    def __init__(self, emitter: Callable[Concatenate[Builder, P], None]) -> None:
+        self._emitter, self.__doc__ = emitter, emitter.__doc__
+
+    def __repr__(self) -> str:
+        return f"{self._emitter.__module__}.{self._emitter.__qualname__}"
+
+    def __call__(self, k: Builder, *arguments: P.args, **_: P.kwargs) -> None:
+        passed: list[Any] = []
+
+        def take(leaf: Any) -> object:
+            passed.append(leaf)
+            return (
+                type(leaf) if isinstance(leaf, Record) else [leaf.element] if isinstance(leaf, Pointer) else leaf.type
+            )
+
+        key = repr((self, replace_leaves(arguments, _NATIVE, take)))
+        if key not in k.routines:
+            inner = Builder(f"{self._emitter.__name__}.{len(k.routines)}", passed, k.target, beside=k)
+            k.routines[key], parameters = inner.function, iter(inner.arguments)
+            self._emitter(inner, *replace_leaves(arguments, _NATIVE, lambda _: next(parameters)))  # type: ignore[call-arg]
+            inner.close()
+        k.ir.call(k.routines[key], [leaf.ir for leaf in passed])
+
+
+routine = Routine
+_NATIVE = (Value, Pointer, Record)
+
+
+def replace_leaves(tree: Any, kinds: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
+    """The same tuples and lists, with whatever is of these kinds replaced."""
+    if isinstance(tree, tuple | list):
+        items = [replace_leaves(item, kinds, replace) for item in tree]
+        return getattr(type(tree), "_make", type(tree))(items)
+    return replace(tree) if isinstance(tree, kinds) else tree

@@ -1,0 +1,165 @@
+"""A call's arguments as the graph's inputs, and the graph's outputs as its result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from holdall.errors import InputError, MissingKeyError
+from holdall.graph.signature import Array, Fields, Fixed, Form, Items, Jagged, Keyed
+from holdall.kernels.terms import INTEGERS, DType
+
+
+class JaggedParts(NamedTuple):
+    values: Any
+    offsets: Any
+    weights: Any
+    keys: Sequence[str] | None
+
+
+class Arrays:
+    """The convention for NumPy. A subclass has another library's."""
+
+    def take(self, value: Any, name: str, dtype: DType) -> tuple[Any, int]:
+        """A contiguous array of this dtype, and its address. Integers of another size are converted."""
+        if not isinstance(value, np.ndarray) and not hasattr(value, "__array__"):
+            raise InputError(f"{name} must be an array of {dtype}, not {type(value).__name__}")
+        if isinstance(value, np.ma.MaskedArray):
+            raise InputError(f"{name} is a masked array: fill it first")
+        array = self.as_numpy(value)
+        if array.dtype != dtype:
+            if array.dtype.name != dtype and (array.dtype.kind not in "iu" or dtype not in INTEGERS):
+                raise InputError(f"{name} must be {dtype}, not {array.dtype}")
+            converted = array.astype(dtype)
+            if dtype in INTEGERS and len(lost := array[converted != array]):
+                raise InputError(f"{name} holds {lost[0]}, but the model was compiled for {dtype}, which cannot")
+            array = converted
+        if not (array.flags.c_contiguous and array.flags.aligned):
+            array = array.copy()
+        return array, array.ctypes.data
+
+    def as_numpy(self, value: Any) -> NDArray[Any]:
+        return np.asarray(value)
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
+        array = np.empty(shape, dtype)
+        return array, array.ctypes.data
+
+    def jagged_parts(self, value: Any, name: str) -> JaggedParts:
+        """From a dict of `values`, `offsets` or `lengths`, and maybe `weights` and `keys`."""
+        given = {*value} - {"weights", "keys"} if isinstance(value, Mapping) else None
+        if given not in ({"values", "offsets"}, {"values", "lengths"}):
+            found = [*value] if isinstance(value, Mapping) else type(value).__name__
+            raise InputError(
+                f"{name} must be a dict of values, offsets or lengths, and maybe weights and keys, not {found}"
+            )
+        if "lengths" in value:
+            lengths, _ = Arrays.take(self, value["lengths"], f"{name}.lengths", "int64")
+            if lengths.ndim != 1:
+                raise InputError(f"{name}.lengths must have one dimension, not the shape {[*lengths.shape]}")
+            value = {**value, "offsets": np.concatenate([[0], lengths.cumsum()])}
+        return JaggedParts(value["values"], value["offsets"], value.get("weights"), value.get("keys"))
+
+    def jagged(self, parts: JaggedParts) -> Any:
+        return {name: part for name, part in parts._asdict().items() if part is not None}
+
+    def keyed(self, form: Keyed, values: Any) -> Any:
+        return dict(zip(form.keys, np.split(values, np.cumsum(form.widths[:-1]), form.axis), strict=True))
+
+    def flatten(self, form: Form, value: Any, name: str, inputs: list[Any]) -> None:
+        """Put the arrays of `value` at their places in `inputs`."""
+        if isinstance(form, Array):
+            inputs[form.index] = value
+        elif isinstance(form, Jagged):
+            parts = self.jagged_parts(value, name)
+            if (parts.weights is None) != (form.weights is None):
+                had = "no weights" if form.weights is None else "weights"
+                raise InputError(f"the model was compiled for a {name} with {had}, unlike this one")
+            if parts.keys is not None and (*parts.keys,) != form.keys:
+                parts = self._with_keys(parts, form.keys, name)
+            inputs[form.values], inputs[form.offsets] = parts.values, parts.offsets
+            if form.weights is not None:
+                inputs[form.weights] = parts.weights
+        elif isinstance(form, Items):
+            if not isinstance(value, tuple | list) or len(value) != len(form.forms):
+                raise InputError(f"{name} must be a {form.kind} of {len(form.forms)} items")
+            for number, (part, item) in enumerate(zip(form.forms, value, strict=True)):
+                self.flatten(part, item, f"{name}.{number}", inputs)
+        elif isinstance(form, Fields):
+            if not isinstance(value, Mapping) or value.keys() != {key for key, _ in form.forms}:
+                found = [*value] if isinstance(value, Mapping) else type(value).__name__
+                raise InputError(f"{name} must be a dict of {[key for key, _ in form.forms]}, not {found}")
+            for key, part in form.forms:
+                self.flatten(part, value[key], f"{name}.{key}", inputs)
+        elif isinstance(form, Keyed):
+            inputs[form.values] = self.keyed_values(form, value, name)
+        elif type(value) is not type(form.value) or value != form.value:
+            raise InputError(f"the model was compiled for {name}={form.value!r}; compile it again for another value")
+
+    def keyed_values(self, form: Keyed, value: Any, name: str) -> Any:
+        if not isinstance(value, Mapping) or not value.keys() >= {*form.keys}:
+            raise InputError(f"{name} must have an array for each of {[*form.keys]}")
+        parts = [self.as_numpy(value[key]) for key in form.keys]
+        try:
+            if tuple(part.shape[form.axis] for part in parts) == form.widths:
+                return np.concatenate(parts, form.axis)
+        except (ValueError, IndexError):
+            pass
+        raise InputError(f"the arrays of {name} must differ only in their widths, which are {[*form.widths]}")
+
+    def rebuild(self, form: Form, outputs: Sequence[Any]) -> Any:
+        match form:
+            case Array(index):
+                return outputs[index]
+            case Jagged(values, offsets, weights, keys):
+                weighted = None if weights is None else outputs[weights]
+                return self.jagged(JaggedParts(outputs[values], outputs[offsets], weighted, keys and [*keys]))
+            case Keyed():
+                return self.keyed(form, outputs[form.values])
+            case Items(kind, forms):
+                return (tuple if kind == "tuple" else list)(self.rebuild(part, outputs) for part in forms)
+            case Fields(forms):
+                return {key: self.rebuild(part, outputs) for key, part in forms}
+            case Fixed(value):
+                return value
+
+    def _with_keys(self, parts: JaggedParts, wanted: Sequence[str] | None, name: str) -> JaggedParts:
+        """Features are matched by name, so a batch may have its keys in another order, or more of them."""
+        keys = [*(parts.keys or ())]
+        if wanted is None:
+            raise InputError(f"the model was compiled for a {name} with no keys")
+        for key in wanted:
+            if key not in keys:
+                raise MissingKeyError(f"the model needs the feature {key!r}, but {name} has {keys}")
+            if keys.count(key) > 1:
+                raise InputError(f"{name} has the key {key!r} {keys.count(key)} times")
+        offsets, _ = Arrays.take(self, parts.offsets, f"{name}.offsets", "int64")
+        values, weights = (None if part is None else self.as_numpy(part) for part in (parts.values, parts.weights))
+        counts = {part.shape[:1] for part in (values, weights) if part is not None}
+        fits = offsets.ndim == 1 and len(offsets) % len(keys) == 1 % len(keys) and counts == {(*offsets[-1:],)}
+        if not fits or offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any():
+            raise InputError(
+                f"the offsets of {name} must rise from 0 to its count of values, with as many for each key"
+            )
+        batch = (len(offsets) - 1) // len(keys)
+        picked = [offsets[keys.index(key) * batch :][: batch + 1] for key in wanted]
+        values, weights = (
+            None if part is None else np.concatenate([part[each[0] : each[-1]] for each in picked])
+            for part in (values, weights)
+        )
+        return JaggedParts(values, np.concatenate([[0], *map(np.diff, picked)]).cumsum(), weights, wanted)
+
+
+def indices_in(form: Form) -> list[int]:
+    """The inputs or outputs that a form refers to."""
+    match form:
+        case Array(index) | Keyed(index):
+            return [index]
+        case Jagged(values, offsets, weights):
+            return [values, offsets] + ([] if weights is None else [weights])
+        case Items(_, forms):
+            return [index for part in forms for index in indices_in(part)]
+        case Fields(forms):
+            return [index for _, part in forms for index in indices_in(part)]
+    return []

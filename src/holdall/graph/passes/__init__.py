@@ -1,0 +1,44 @@
+"""The passes, in their order. Each takes a graph and gives one, the very same if it found nothing to do.
+
+Every node is checked as a pass makes it, and a node that nothing reads any more drops out of the graph by itself.
+Writing straight into concatenations and planning the arena come after these, in `lowering.py` and `arena.py`.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from holdall.codegen import debug_level
+from holdall.errors import InputError
+from holdall.graph.ir import Graph
+from holdall.graph.passes.constants import fold_constants, fold_scales
+from holdall.graph.passes.fusion import fuse_terms
+from holdall.graph.passes.lookups import merge_lookups
+from holdall.graph.passes.products import halve_interactions, reduce_thin_products
+from holdall.graph.passes.simplify import drop_repeats, simplify_views
+from holdall.graph.passes.weights import Observe, pack_weights
+from holdall.kernels.cpu.inference.panels import FORMATS
+
+PASSES: list[Callable[[Graph], Graph]] = [
+    simplify_views,  # first, so that the others need to know each pattern in one spelling only
+    fold_constants,
+    drop_repeats,  # before anything counts readers
+    fold_scales,  # while each Map is still a single function
+    halve_interactions,
+    reduce_thin_products,  # after the interactions have had their pick
+    simplify_views,  # of what those two left
+    merge_lookups,
+    fuse_terms,  # late, since it hides the patterns that the others look for
+]
+
+
+def optimize(graph: Graph, dense: str = "fp32", observe: Observe | None = None) -> Graph:
+    """Weights are packed last, as `dense`: no pass can read them afterwards."""
+    if dense not in FORMATS:
+        raise InputError(f"dense must be one of {', '.join(map(repr, FORMATS))}, not {dense!r}")
+    for step in [*PASSES, partial(pack_weights, format=dense, observe=observe)]:
+        before, graph = graph, step(graph)
+        graph.verify()
+        if graph is not before and debug_level() >= 2:
+            print(f"holdall: after {getattr(step, 'func', step).__name__}:\n{graph}", file=sys.stderr)
+    return graph

@@ -1,0 +1,129 @@
+"""Passes that do beforehand what depends on the weights alone."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from holdall.graph.ir import Constant, Graph, Input, Node, Tensor, constant
+from holdall.graph.model import Model
+from holdall.graph.ops import Expand, Map, MatMul, Permute, Range, Reshape, Slice, apply, literal
+from holdall.graph.ops.products import PRODUCT
+from holdall.graph.signature import Array, Fields, Items, Signature
+from holdall.graph.sizes import symbols_in
+from holdall.kernels import terms
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Whatever follows from constants alone becomes one. It is worked out by the same kernels as the rest."""
+    graph = graph.rewritten(_viewed)
+    known: set[Node] = set()
+    for node in graph.nodes:
+        sizes = [size for tensor in node.outputs for size in tensor.shape] + [getattr(node.op, "start", 0)]
+        if not isinstance(node.op, Input) and not symbols_in(*sizes) and all(x.node in known for x in node.inputs):
+            known.add(node)
+    known -= {node for node in known if isinstance(node.op, Expand)}  # stretching it later is free, and takes no room
+    read = (x for inputs in (graph.outputs, *(n.inputs for n in graph.nodes if n not in known)) for x in inputs)
+    wanted = [x for x in dict.fromkeys(read) if x.node in known and not _is_folded(x)]
+    if not wanted:
+        return graph
+    signature = Signature(Fields(()), Items("list", tuple(map(Array, range(len(wanted))))))
+    values = dict(zip(wanted, Model(Graph((), (*wanted,)), signature)(), strict=True))
+    originals = iter(graph.nodes)
+
+    def replace(node: Node, _: object) -> list[Tensor]:
+        pairs = zip(next(originals).outputs, node.outputs, strict=True)
+        return [_holding(old, values[old]) if old in values else new for old, new in pairs]
+
+    return graph.rewritten(replace)
+
+
+def _viewed(node: Node, _: object) -> Tensor | None:
+    """The commonest cases, such as a layer's transposed weights, need no kernel."""
+    if (array := value_of(node.inputs[0]) if node.inputs else None) is None:
+        return None
+    match node.op:
+        case Permute(axes):
+            return _holding(node.outputs[0], array.transpose(axes))
+        case Reshape(shape):
+            return Constant(_name(node.outputs[0]), array.reshape(shape))()  # type: ignore[arg-type]
+        case Slice(axis, int(start), int(length), step):
+            return _holding(node.outputs[0], array.take(start + step * np.arange(length), axis))
+    return None
+
+
+def _is_folded(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, Constant | Range) or (isinstance(tensor.op, Map) and not tensor.node.inputs)
+
+
+def _holding(tensor: Tensor, values: NDArray[Any]) -> Tensor:
+    return constant(_name(tensor), values) if tensor.shape else literal(values.item(), tensor.dtype)
+
+
+def _name(tensor: Tensor) -> str:
+    """That of the first constant that went into it."""
+    while tensor.node.inputs:
+        tensor = tensor.node.inputs[0]
+    return tensor.op.name if isinstance(tensor.op, Constant) else "folded"
+
+
+def value_of(tensor: Tensor) -> NDArray[Any] | None:
+    match tensor.op:
+        case Constant(_, array):
+            return array
+        case Map(terms.Literal() as number) if not tensor.shape:
+            return np.array(number.number, number.dtype)
+    return None
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """(x · W + b) * s + t  →  x · (W * s) + (b * s + t),  which is what a batch norm after a layer comes to."""
+    return graph.rewritten(_scaled_layer)
+
+
+def _scaled_layer(node: Node, readers: Counter[Tensor]) -> Tensor | None:
+    if not (step := _by_constant(node)):
+        return None
+    function, layer, values = step
+    product, bias = layer, None
+    if (earlier := _by_constant(layer.node)) and earlier[0] == "add":
+        _, product, bias = earlier
+    if product.op != MatMul(PRODUCT) or max(readers[layer], readers[product]) > 1:
+        return None
+    x, weights = product.node.inputs[:2]
+    if (matrix := value_of(weights)) is None or matrix.ndim != 2 or (function == "add" and bias is None):
+        return None
+    with np.errstate(all="ignore"):
+        if function == "add":
+            bias = bias + values
+        else:
+            matrix, bias = matrix * values, None if bias is None else bias * values
+    if not all(np.isfinite(array.astype(np.float32)).all() for array in (matrix, bias) if array is not None):
+        return None
+    name = _name(weights)
+    if function == "mul":
+        product = MatMul()(x, constant(name, matrix.astype(np.float32)))
+    return product if bias is None else apply("add", product, constant(f"{name}.bias", bias.astype(np.float32)))
+
+
+def _by_constant(node: Node) -> tuple[str, Tensor, NDArray[np.float64]] | None:
+    """For a node that adds to each column, or multiplies it: which of the two, its input, and the numbers."""
+    match node.op:
+        case Map(terms.Call("add" | "sub" | "mul" | "div" as function, "float32", operands)):
+            leaves = [
+                node.inputs[each.number] if isinstance(each, terms.Argument) else Map(each)()
+                for each in operands
+                if not isinstance(each, terms.Call)
+            ]
+        case _:
+            return None
+    if len(leaves) == 2 and function in ("add", "mul") and value_of(leaves[0]) is not None:
+        leaves.reverse()
+    if len(leaves) != 2 or (array := value_of(leaves[1])) is None or leaves[0].type != node.outputs[0].type:
+        return None
+    if array.size != (array.shape or [1])[-1] or (function == "div" and not array.all()):
+        return None
+    values = array.astype(np.float64).reshape(-1)
+    values = -values if function == "sub" else 1 / values if function == "div" else values
+    return "add" if function in ("add", "sub") else "mul", leaves[0], values

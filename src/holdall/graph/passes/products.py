@@ -1,0 +1,57 @@
+"""Passes for the matrix products that the general kernel would waste most of its work on."""
+
+from itertools import product as combinations
+
+import numpy as np
+
+from holdall.graph.ir import Graph, Node, Tensor
+from holdall.graph.ops import Gather, MatMul, Pairs, Permute, Reduce, Reshape
+from holdall.graph.ops.products import PRODUCT
+from holdall.graph.passes.constants import value_of
+from holdall.kernels import terms
+
+
+def halve_interactions(graph: Graph) -> Graph:
+    """flatten(x · xᵀ)[:, a triangle]  →  pairs(x)."""
+    return graph.rewritten(_triangle)
+
+
+def _triangle(node: Node, _: object) -> Tensor | None:
+    if not isinstance(node.op, Gather) or node.op.axis != 1 or not isinstance(node.inputs[0].op, Reshape):
+        return None
+    flat, indices = node.inputs
+    (square,), picked = flat.node.inputs, value_of(indices)
+    if square.op != MatMul(PRODUCT) or picked is None or picked.ndim != 1 or not picked.size:
+        return None
+    x, transposed = square.node.inputs[:2]
+    if transposed.op != Permute((0, 2, 1)) or transposed.node.inputs != (x,):
+        return None
+    batch, fields, width = x.shape
+    if not (isinstance(fields, int) and isinstance(width, int) and width and flat.shape == (batch, fields * fields)):
+        return None
+    for upper, diagonal in combinations((True, False), repeat=2):
+        rows, columns = np.triu_indices(fields, 1 - diagonal) if upper else np.tril_indices(fields, diagonal - 1)
+        if any(np.array_equal(picked, i * fields + j) for i, j in ((rows, columns), (columns, rows))):
+            return Pairs(upper, diagonal)(x)
+    return None
+
+
+def reduce_thin_products(graph: Graph) -> Graph:
+    """a · b  →  Σ a * b,  where b is one column, or where each a of a batch is one row. A tile would be mostly empty."""
+    return graph.rewritten(_as_reduction)
+
+
+_TIMES = terms.call("mul", terms.Argument(0, "float32"), terms.Argument(1, "float32"))
+
+
+def _as_reduction(node: Node, _: object) -> Tensor | None:
+    if node.op != MatMul(PRODUCT):
+        return None
+    (a, b), (result,) = node.inputs[:2], node.outputs
+    if b.shape[-1] == 1:
+        column = Reshape((*b.shape[:-2], 1, b.shape[-2]) if b.shape[:-2] else b.shape[:1])(b)
+        return Reshape(result.shape)(Reduce("add", len(a.shape) - 1, _TIMES)(a, column))
+    if b.shape[:-2] and a.shape[-2] == 1:
+        row = Reshape((*a.shape[:-2], a.shape[-1], 1))(a)
+        return Reshape(result.shape)(Reduce("add", len(a.shape) - 2, _TIMES)(row, b))
+    return None

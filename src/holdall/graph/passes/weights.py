@@ -1,0 +1,82 @@
+"""Laying out the layers' weights for the kernel, in fewer bits if that is asked for."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from holdall.errors import InputError
+from holdall.graph.ir import Constant, Graph, Node, Tensor, constant
+from holdall.graph.ops import Linear, MatMul
+from holdall.kernels.cpu.inference import panels
+
+Observe: TypeAlias = Callable[[Graph], Iterable[list[NDArray[Any]]]]
+"""Runs a graph on each example batch, and gives its outputs."""
+
+
+def pack_weights(graph: Graph, format: str = "fp32", observe: Observe | None = None) -> Graph:
+    """matmul(x, a constant)  →  linear(x, its panels)."""
+    layers = [node for node in graph.nodes if _is_layer(node)]
+    samples: dict[Tensor, list[NDArray[Any]]] = {node.inputs[1]: [] for node in layers}
+    if format == "int8" and observe and layers:
+        for batch in observe(pack_weights(Graph(graph.inputs, tuple(node.inputs[0] for node in layers)))):
+            for node, x in zip(layers, batch, strict=True):
+                samples[node.inputs[1]].append(x.reshape(-1, x.shape[-1]))
+    packed = {weights: _packed(weights.op, format, seen) for weights, seen in samples.items()}  # type: ignore[arg-type]
+
+    def as_linear(node: Node, _: object) -> Tensor | None:
+        if not _is_layer(node):
+            return None
+        x, weights, *operands = node.inputs
+        return Linear(format, weights.shape[1], node.op.epilogue)(x, *packed[weights], *operands)  # type: ignore[arg-type, attr-defined]
+
+    return graph.rewritten(as_linear)
+
+
+def _is_layer(node: Node) -> bool:
+    if not isinstance(node.op, MatMul):
+        return False
+    weights = node.inputs[1]
+    return isinstance(weights.op, Constant) and len(weights.shape) == 2 and 0 not in weights.shape
+
+
+def _packed(weights: Constant, format: str, samples: list[NDArray[Any]]) -> list[Tensor]:
+    name, matrix = weights.name, weights.array
+    largest = np.finfo(np.float16 if format == "fp16" else np.float32).max
+    if format != "fp32" and len(beyond := matrix[~(abs(matrix) <= largest)]):
+        raise InputError(f"{name} holds {beyond[0]}, which {format} cannot: use dense='fp32'")
+    if format != "int8":
+        return [constant(name, panels.pack(matrix.astype(panels.FORMATS[format])))]
+    # Each row has a scale too, so that the small weights of a large input keep their digits.
+    row_scales = _nonzero(abs(matrix).max(axis=1))
+    column_scales = _nonzero(abs(matrix / row_scales[:, None]).max(axis=0) / panels.LARGEST_CODE)
+    codes = _rounded(matrix / row_scales[:, None] / column_scales, [x * row_scales for x in samples])
+    row_scales = row_scales * matrix.any(axis=1)  # an input that counts for nothing must not set its row's range
+    scales = constant(f"{name}.row_scales", row_scales), constant(f"{name}.column_scales", column_scales)
+    return [constant(name, panels.pack(codes)), *scales]
+
+
+def _nonzero(scales: NDArray[Any]) -> NDArray[np.float32]:
+    return np.where(scales > 0, scales, 1).astype(np.float32)
+
+
+def _rounded(exact: NDArray[Any], samples: list[NDArray[Any]]) -> NDArray[np.int8]:
+    """To the nearest codes or, given samples of the input, to those that change the layer's output least.
+
+    Rows are then rounded one by one, and each makes up for the errors so far, as far as its input goes along with
+    theirs (Frantar et al., 2022). The fewer the samples, the less their correlations are trusted.
+    """
+    depth, rows = len(exact), [x[np.isfinite(x).all(axis=1)].astype(np.float64) for x in samples]
+    moments = sum((x.T @ x for x in rows), np.zeros((depth, depth)) if rows else np.zeros((0, 0)))
+    if not moments.any():
+        return exact.round().astype(np.int8)  # type: ignore[no-any-return]
+    power = moments.diagonal()
+    moments = moments + np.diag((power + power.mean()) * (0.005 + depth / sum(map(len, rows)) / 8))
+    spread = np.linalg.cholesky(np.linalg.inv(moments))
+    codes, errors = np.empty(exact.shape, np.int8), np.empty(exact.shape)
+    for row in range(depth):
+        wanted = exact[row] - spread[row, :row] @ errors[:row]
+        codes[row] = wanted.round().clip(-panels.LARGEST_CODE, panels.LARGEST_CODE)
+        errors[row] = (wanted - codes[row]) / spread[row, row]
+    return codes

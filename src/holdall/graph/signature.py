@@ -1,0 +1,92 @@
+"""How a model is called: where the graph's inputs lie in its arguments, and its outputs in its result.
+
+    Form := Array(index)                       an input of the graph, or an output
+          | Jagged(values, offsets, weights, keys)
+          | Keyed(values, keys, widths, axis)  a KeyedTensor
+          | Fixed(value)                       what the model was compiled for: None, a flag, a number or a text
+          | Items(kind, Form*)                 a tuple or a list
+          | Fields(name: Form, ...)            a dict
+
+A symbol in a size gets its value from the first input with a size that is linear in it, or else from a `Derived`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from holdall.graph.sizes import Size
+
+
+@dataclass(frozen=True)
+class Array:
+    index: int
+
+
+@dataclass(frozen=True)
+class Jagged:
+    """With keys, a KeyedJaggedTensor: it has `len(keys) * batch + 1` offsets."""
+
+    values: int
+    offsets: int
+    weights: int | None = None
+    keys: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Keyed:
+    values: int
+    keys: tuple[str, ...]
+    widths: tuple[int, ...]
+    axis: int = 1
+
+
+@dataclass(frozen=True)
+class Fixed:
+    value: bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Items:
+    kind: Literal["tuple", "list"]
+    forms: tuple[Form, ...]
+
+
+@dataclass(frozen=True)
+class Fields:
+    forms: tuple[tuple[str, Form], ...]
+
+
+Form: TypeAlias = Array | Jagged | Keyed | Fixed | Items | Fields
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A symbol that is worked out from those before it.
+
+    `quotient` is `a // b` for a constant `b`, `least` is `min(a, b)`, and `between` is `offsets[b] - offsets[a]`,
+    where `offsets` is the graph's input of that index. A call for which the value would be negative is refused.
+    """
+
+    name: str
+    kind: Literal["quotient", "least", "between"]
+    a: Size
+    b: Size
+    offsets: int | None = None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """What the model's Python code took for granted as it was traced: how `size` compares with zero."""
+
+    size: Size
+    relation: Literal[">=", "==", "!="]
+    source: str  # for a message
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: Fields  # each may be given by position or by name
+    result: Form
+    derived: tuple[Derived, ...] = ()
+    conditions: tuple[Condition, ...] = ()

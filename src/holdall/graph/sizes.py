@@ -1,0 +1,100 @@
+"""Sizes that are known only at run time: polynomials, with whole coefficients, in symbols that are never negative."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Size: TypeAlias = "int | Polynomial"  # a constant is always an int
+Shape: TypeAlias = "tuple[Size, ...]"
+Monomial: TypeAlias = tuple[str, ...]  # the symbols multiplied, in order
+
+
+@dataclass(frozen=True, repr=False)
+class Polynomial:
+    terms: tuple[tuple[Monomial, int], ...]  # in one order, so that equal polynomials are equal objects
+
+    def __add__(self, other: Size) -> Size:
+        return _from_terms([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        return _from_terms((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms_of(other))
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Size:
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        products = ("*".join([str(factor)] * (factor != 1 or not names) + [*names]) for names, factor in self.terms)
+        return " + ".join(products)
+
+
+def symbol(name: str) -> Polynomial:
+    return Polynomial((((name,), 1),))
+
+
+def parse(text: str) -> Size:
+    """The inverse of `str`."""
+    terms = []
+    for product in text.split(" + "):
+        factors = product.split("*")
+        factor = int(factors.pop(0)) if re.fullmatch(r"-?[0-9]{1,18}", factors[0]) else 1
+        if not all(name.isascii() and name.isidentifier() for name in factors):
+            raise ValueError(f"{text!r} is not a size")
+        terms.append((tuple(sorted(factors)), factor))
+    return _from_terms(terms)
+
+
+def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
+    return size.terms if isinstance(size, Polynomial) else (((), size),)
+
+
+def symbols_in(*sizes: Size) -> set[str]:
+    return {name for size in sizes for names, _ in terms_of(size) for name in names}
+
+
+def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
+    """`values` may hold anything that adds and multiplies: ints, other sizes, or a kernel's values."""
+    if isinstance(size, int):
+        return size
+    total: Any = 0
+    for names, product in size.terms:
+        for name in names:
+            product = values[name] * product
+        total = total + product
+    return total
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result *= size
+    return result
+
+
+def never_negative(size: Size) -> bool:
+    """False may also mean that it cannot be told."""
+    return all(factor >= 0 for _, factor in terms_of(size))
+
+
+def bound(*sizes: Size) -> Size:
+    """A size that is never below zero or any of these."""
+    largest = Counter[Monomial]()
+    for size in sizes:
+        largest |= Counter(dict(terms_of(size)))
+    return _from_terms(largest.items())
+
+
+def _from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    sums = Counter[Monomial]()
+    for names, factor in terms:
+        sums[names] += factor
+    kept = sorted(((names, factor) for names, factor in sums.items() if factor), key=lambda term: (-len(term[0]), term))
+    return Polynomial(tuple(kept)) if kept and kept[0][0] else sums[()]

@@ -1,0 +1,119 @@
+"""From the shapes of a call's inputs to the value of every symbol, with all that the graph assumes checked."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from holdall.errors import InputError
+from holdall.graph.ir import Graph, require
+from holdall.graph.signature import Condition, Derived, Signature
+from holdall.graph.sizes import Size, evaluate, symbol, symbols_in, terms_of
+
+RELATIONS: dict[str, Callable[[Any, int], Any]] = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+
+
+class Solved(NamedTuple):
+    """A symbol that an input shows: along this axis, its size is `factor * symbol + rest`."""
+
+    name: str
+    input: int
+    axis: int
+    factor: int
+    rest: Size
+
+
+class Sizing:
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self._inputs = [(tensor.op.name, tensor.shape) for tensor in graph.inputs]  # type: ignore[attr-defined]
+        self.rules = _ordered_rules(graph, signature.derived)
+        """How each symbol gets its value, from the inputs and from the symbols before it."""
+        self.symbols = [rule.name for rule in self.rules]
+        self.reads_data = any(rule.kind == "between" for rule in signature.derived)
+        margins = {margin: node for node in reversed(graph.nodes) for margin in node.margins}
+        self.conditions = [*signature.conditions, *(Condition(m, ">=", str(node.op)) for m, node in margins.items())]
+        """Kernels stay inside their buffers if these hold, no symbol is negative, and the inputs have their shapes."""
+
+        used = [size for node in graph.nodes for tensor in node.outputs for size in tensor.shape]
+        used += [condition.size for condition in self.conditions]
+        self.require_known(*used)
+        require(all(condition.relation in RELATIONS for condition in self.conditions), "a condition is malformed")
+
+    def require_known(self, *sizes: Size) -> None:
+        unknown = symbols_in(*sizes) - {*self.symbols}
+        require(not unknown, f"no input shows the size {min(unknown, default='')}")
+
+    def solve(self, shapes: Sequence[Sequence[int]], element: Callable[[int, int], int]) -> dict[str, int]:
+        """`element(input, position)` reads an integer vector."""
+        sizes: dict[str, int] = {}
+        for number, shape in enumerate(shapes):
+            if len(shape) != len(self._inputs[number][1]):
+                raise self._misfit(number, shape, sizes)
+        for rule in self.rules:
+            if isinstance(rule, Solved):
+                value, left = divmod(shapes[rule.input][rule.axis] - evaluate(rule.rest, sizes), rule.factor)
+                if left or value < 0:
+                    raise self._misfit(rule.input, shapes[rule.input], sizes)
+                sizes[rule.name] = value
+            else:
+                sizes[rule.name] = self._derive(rule, sizes, shapes, element)
+        for number, shape in enumerate(shapes):
+            if [evaluate(size, sizes) for size in self._inputs[number][1]] != [*shape]:
+                raise self._misfit(number, shape, sizes)
+        for condition in self.conditions:
+            if not RELATIONS[condition.relation](evaluate(condition.size, sizes), 0):
+                raise InputError(
+                    f"the model was compiled for {condition.size} {condition.relation} 0, because of "
+                    f"{condition.source}, but this call has {_shown(sizes, condition.size)}"
+                )
+        return sizes
+
+    def _derive(
+        self, rule: Derived, sizes: dict[str, int], shapes: Sequence[Sequence[int]], element: Callable[[int, int], int]
+    ) -> int:
+        a, b = evaluate(rule.a, sizes), evaluate(rule.b, sizes)
+        if rule.offsets is None:
+            value: int = a // b if rule.kind == "quotient" else min(a, b)
+            if value < 0:
+                raise InputError(f"the model cannot take a call with {_shown(sizes, rule.a, rule.b)}")
+            return value
+        if not 0 <= a <= b < shapes[rule.offsets][0]:
+            raise self._misfit(rule.offsets, shapes[rule.offsets], sizes)
+        start, stop = element(rule.offsets, a), element(rule.offsets, b)
+        if stop < start:
+            raise InputError(f"{self._inputs[rule.offsets][0]} must rise, but falls from {start} to {stop}")
+        return stop - start
+
+    def _misfit(self, number: int, shape: Sequence[int], sizes: dict[str, int]) -> InputError:
+        name, wanted = self._inputs[number]
+        where = f", where {_shown(sizes, *wanted)}" if symbols_in(*wanted) & sizes.keys() else ""
+        return InputError(f"{name} has the shape {[*shape]}, but the model takes {[*wanted]}{where}")
+
+
+def _shown(values: dict[str, int], *sizes: Size) -> str:
+    return ", ".join(f"{name} = {values[name]}" for name in sorted(symbols_in(*sizes) & values.keys()))
+
+
+def _ordered_rules(graph: Graph, derived: Sequence[Derived]) -> list[Solved | Derived]:
+    for rule in derived:
+        reads = rule.offsets in range(len(graph.inputs)) and graph.inputs[rule.offsets or 0].type
+        sound = {
+            "quotient": rule.offsets is None and isinstance(rule.b, int) and rule.b > 0,
+            "least": rule.offsets is None,
+            "between": reads and reads.dtype in ("int32", "int64") and len(reads.shape) == 1,
+        }
+        require(sound.get(rule.kind), f"the size {rule.name} is malformed")
+    names = {rule.name for rule in derived}
+    require(len(names) == len(derived), "a size is derived twice")
+    candidates: list[tuple[Solved | Derived, set[str]]] = []
+    for number, tensor in enumerate(graph.inputs):
+        for axis, size in enumerate(tensor.shape):
+            for monomial, factor in terms_of(size):
+                if len(monomial) == 1 and monomial[0] not in names and factor > 0:
+                    rest = size - symbol(monomial[0]) * factor
+                    candidates.append((Solved(monomial[0], number, axis, factor, rest), symbols_in(rest)))
+    candidates += [(rule, symbols_in(rule.a, rule.b)) for rule in derived]
+    rules: dict[str, Solved | Derived] = {}
+    while ready := [rule for rule, needs in candidates if rule.name not in rules and needs <= rules.keys()]:
+        for each in ready:
+            rules.setdefault(each.name, each)
+    return [*rules.values()]

@@ -1,0 +1,116 @@
+"""Gathers, and the lookups of a graph. The latter run the very routines that eager tables do."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from holdall.codegen import Builder, Inline, Number, Operand, Record, Value, i64, routine
+from holdall.kernels.cpu import lookup
+from holdall.kernels.cpu.inference.team import Worker
+from holdall.kernels.cpu.inference.views import View, cover, each_row, known, parts
+from holdall.kernels.cpu.matrix import lines
+from holdall.kernels.rows import FP32, RowFormat
+
+NO_BAG = -1  # the position of a fault in the offsets
+SHARES = 64  # into which a feature's bags are cut, so that the threads can share even a single table
+
+
+@routine
+def gather(
+    k: Builder, worker: Worker, first: View, indices: View, out: View, size: Operand, stride: Operand, wraps: bool
+) -> None:
+    """out = what lies `indices * stride` past `first`, all of one shape."""
+
+    def copy(source: View, given: Value, result: View, whole: bool) -> None:
+        index = (given < 0).where(given + size, given) if wraps else given
+        with k.when(~index.within(size), rarely=True):
+            worker.fail(value=given, limit=size)
+        with k.otherwise():
+            source = source._replace(address=source.address + index * stride)
+            for span in cover(k, result.shape[0]) if whole else [(0, None)]:
+                result.store(*span, source.load(*span))
+
+    with each_row(worker, [first, indices, out], 2) as (source, picks, result):
+        if known(picks.strides[0], 0):
+            with k.when(k.coerce(result.shape[0], i64) > 0):
+                copy(source, picks.load(0).to(i64), result, whole=True)
+        else:
+            with k.loop(result.shape[0]) as place:
+                copy(source.moved(place), picks.load(place).to(i64), result.moved(place), whole=False)
+
+
+class Reading(NamedTuple):
+    """One feature. All its views but `out` are contiguous, and so are the rows of that."""
+
+    table: View
+    ids: View
+    offsets: View
+    weights: Sequence[View]  # one or none
+    out: View
+    format: RowFormat
+    pooling: Literal["sum", "mean", "max"]
+    padding: int
+    skips: bool
+
+    def spec(self) -> lookup.Spec:
+        types = self.ids.address.element, self.offsets.address.element
+        return lookup.Spec(self.out.shape[1], self.format, self.pooling, bool(self.weights), *types, FP32)
+
+
+class Slot(Record):
+    """A reading, in the form that its routine takes."""
+
+    job = Inline(lookup.Lookup)
+    feature = Inline(lookup.Feature)
+    kind = Number(i64)  # which of the distinct specs it has
+    skips = Number(i64)
+
+
+def row_cost(width: int) -> int:
+    """The cycles that a row costs, read from memory or written."""
+    return 8 + 16 * lines(width)
+
+
+def look_up(k: Builder, worker: Worker, readings: Sequence[Reading], cycles: Operand) -> None:
+    """The code grows with the kinds of table; each further table only fills one more slot."""
+    specs = [*dict.fromkeys(reading.spec() for reading in readings)]
+    slots = Slot(k, worker.scratch.ir).onward()
+    worker.scratch.fill_with_zeros(k.constant(len(readings) * Slot.itemsize, i64))
+    for number, reading in enumerate(readings):
+        slot, (table, ids, offsets, weights, out, *_) = slots[number], reading
+        slot.assign(kind=specs.index(reading.spec()), skips=int(reading.skips))
+        slot.job.out = out.address
+        slot.job.batch.assign(ids=ids.address, id_count=ids.shape[0], offsets=offsets.address)
+        for given in weights:
+            slot.job.batch.sample_weights = given.address
+        slot.feature.assign(table=table.address, rows=table.shape[0], padding=reading.padding)
+        slot.feature.assign(bags=out.shape[0], out_stride=out.strides[0])
+    _run_slots(k, worker, specs, k.constant(len(readings), i64), k.coerce(cycles, i64))
+
+
+@routine
+def _run_slots(k: Builder, worker: Worker, specs: Sequence[lookup.Spec], count: Value, cycles: Value) -> None:
+    slots = Slot(k, worker.scratch.ir).onward()
+    with worker.share(count * SHARES, parts(cycles, count * SHARES)) as (first, last):
+        with k.loop(first // SHARES, parts(last, SHARES)) as number:
+            slot = slots[number]
+            shares = (first - number * SHARES).maximum(0), (last - number * SHARES).minimum(SHARES)
+            start, stop = (slot.feature.bags * share // SHARES for share in shares)
+            for kind, spec in enumerate(specs):
+                with k.when(slot.kind == kind):
+                    family = lookup.pool_maximum if spec.pooling == "max" else lookup.pool
+                    family.embed(k, spec, slot.job, slot.feature, start, stop)
+                    with k.when(slot.job.batch.bad_offsets != 0, rarely=True):
+                        worker.fail(number, NO_BAG)
+                    with k.otherwise(), k.when(slot.job.batch.bad_ids > slot.skips, rarely=True):
+                        _report_bad_id(k, worker, spec, slot, number, start, stop)
+
+
+def _report_bad_id(
+    k: Builder, worker: Worker, spec: lookup.Spec, slot: Slot, number: Value, first: Value, last: Value
+) -> None:
+    batch, rows = slot.job.batch, slot.feature.rows
+    offsets, ids = batch.offsets.view(spec.offsets), batch.ids.view(spec.ids)
+    with k.loop(first, last) as bag:
+        with k.loop(offsets[bag].to(i64).maximum(0), offsets[bag + 1].to(i64).minimum(batch.id_count)) as position:
+            with k.when(~ids[position].to(i64).within(rows)):
+                worker.fail(number, bag, ids[position].to(i64), rows)

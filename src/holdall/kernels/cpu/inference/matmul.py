@@ -1,0 +1,122 @@
+"""The matrix product:  out = epilogue(left · right, *operands),  for any shape.
+
+A unit of work is some rows by 64 columns, and it goes through the depth in blocks, so that what it reads again
+stays in cache. The three kinds of right-hand side differ only in how they get a block ready for `tiles`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from holdall.codegen import Builder, Operand, Value, f32, i16, i32, i64, routine, u32
+from holdall.kernels import terms
+from holdall.kernels.cpu.inference.panels import LARGEST_CODE, WIDTH, pack_now
+from holdall.kernels.cpu.inference.team import Worker
+from holdall.kernels.cpu.inference.tiles import TALLEST, WIDEST, Block, multiply_block
+from holdall.kernels.cpu.inference.views import View, at_run_time, cover, least, parts, unravel
+from holdall.kernels.terms import Argument, Term
+
+ROWS = 16 * TALLEST  # more make better use of a panel once it is fetched, until they overflow the second cache
+COLUMNS = WIDEST * WIDTH
+DEPTH = 512  # a panel of more levels would overflow the first cache; fewer, and the sums go to memory more often
+SCRATCH_TO_PACK = DEPTH * COLUMNS * f32.size
+
+
+class Packed(NamedTuple):
+    values: View
+
+
+class Quantized(NamedTuple):
+    """Each row on the left is scaled by its own largest value and rounded to 16 bits, so no input is clipped."""
+
+    codes: View
+    row_scales: View
+    column_scales: View
+
+
+class Unpacked(NamedTuple):
+    matrices: View
+
+
+Right: TypeAlias = Packed | Quantized | Unpacked
+
+
+def cost(rows: Any, depth: Any, columns: Any) -> Any:
+    """In sixteenths of a cycle. Fetching the right-hand side costs about as much as four more rows."""
+    return (rows + 4) * depth * columns
+
+
+def scratch_to_quantize(depth: int) -> int:
+    return ROWS * (parts(depth, 2) + 1) * i32.size
+
+
+@routine
+def multiply(
+    k: Builder, worker: Worker, left: View, right: Right, epilogue: Term, operands: Sequence[View], out: View
+) -> None:
+    """`left`, `out` and the operands have the same leading sizes, as has an unpacked `right`."""
+    *batch, rows, columns = out.shape
+    matrices, groups = math.prod(batch), parts(columns, COLUMNS)
+    # Where the matrices and their columns are too few to go round, the rows are cut finer.
+    blocks = parts(worker.run.threads, k.coerce(matrices * groups, i64).maximum(1)).maximum(parts(rows, ROWS))
+    height = parts(parts(rows, blocks), TALLEST).maximum(1) * TALLEST
+    blocks = parts(rows, height)
+    cycles = cost(least(height, rows), left.shape[-1], COLUMNS) // 16 + 1
+
+    quantized = k.variable(-1)  # which block of rows the scratch holds
+    with worker.each(matrices * blocks * groups, cycles) as unit:
+        *matrix, block, group = unravel(unit, (*batch, blocks, groups))
+        row, column = block * height, group * COLUMNS
+        area = (row, least(height, rows - row)), (column, least(COLUMNS, columns - column))
+        factors, result = left.at(*matrix).part(area[0]), out.at(*matrix).part(*area)
+        extras = [operand.at(*matrix).part(*area) for operand in operands]
+
+        if isinstance(right, Quantized):
+            pairs = right.codes.shape[1]
+            scales = View.over(worker.scratch, "float32", result.shape, (1, 0))
+            codes = View.over(scales.address + ROWS, "int32", (area[0][1], pairs), (pairs, 1))
+            with k.when(quantized != block):
+                _quantize_rows(k, at_run_time(k, factors), right.row_scales.address, codes, scales)
+                quantized.set(block)
+            extras += [scales, View(right.column_scales.address + column, "float32", result.shape, (0, 1))]
+            factors, epilogue = codes, _rescaled(epilogue, operands)
+
+        depth = factors.shape[1]
+        with k.loop(0, k.coerce(depth, i64).maximum(1), DEPTH) as level:
+            levels = level, least(DEPTH, depth - level)
+            if isinstance(right, Unpacked):
+                panels, stride = worker.scratch.view(f32), levels[1] * WIDTH
+                pack_now(k, at_run_time(k, right.matrices.at(*matrix).part(levels, area[1])), panels)
+            else:
+                panels, stride = right[0].moved(column // WIDTH, level).address, math.prod(right[0].shape[1:])
+            part = factors.part((0, area[0][1]), levels)
+            multiply_block(k, Block(part, panels, stride, result, epilogue, extras, level > 0, level + DEPTH >= depth))
+
+
+def _rescaled(epilogue: Term, operands: Sequence[View]) -> Term:
+    """For an integer product, with the scales of its rows and of its columns as two more operands."""
+    row_scale, column_scale = (Argument(len(operands) + number, "float32") for number in (1, 2))
+    product = terms.call("mul", terms.call("mul", terms.cast(Argument(0, "int32"), "float32"), row_scale), column_scale)
+    return terms.substituted(epilogue, [product, *(Argument(n, view.dtype) for n, view in enumerate(operands, 1))])
+
+
+@routine
+def _quantize_rows(k: Builder, rows: View, factors: Any, codes: View, scales: View) -> None:
+    """rows · factors ≈ codes · scales. A row that is not finite gets a scale that is not, and passes that on."""
+    depth = rows.shape[1]
+    limit = ((2**31 - 1) // (LARGEST_CODE * depth)).minimum(2**15 - 1).to(f32)  # so that no sum can overflow
+
+    with k.loop(rows.shape[0]) as row:
+
+        def scaled(start: Operand, lanes: int | None) -> Value:
+            return rows.at(row).load(start, lanes) * (factors + start).load(lanes)
+
+        peaks = k.variable(2**23 * 27, u32.vector(k.target.lanes))  # 2⁻¹⁰⁰. As bits, a NaN is the largest
+        for span in cover(k, depth):
+            peaks.set(peaks.maximum(abs(scaled(*span)).view(u32)))
+        peak = peaks.fold(Value.maximum).view(f32)
+        scales.address[row], inverse = peak / limit, limit / peak
+        halves = codes.at(row).address.view(i16)
+        halves[depth - 1 | 1] = 0  # the last pair may lack its second
+        for span in cover(k, depth):
+            (halves + span[0]).store(scaled(*span).multiply_add(inverse, 1.5 * 2**23).view(i32).to(i16))  # rounds
