@@ -169,9 +169,9 @@ class Matrix:
 
     def prefetch(self, row_at: Callable[[int], Value], ahead: int, tile: Tile) -> None:
         """Ask for the row that is `ahead` places on. The first line of a long row is asked for earlier still, so
-        that the rest do not all queue behind its TLB miss."""
+        that the rest do not all queue behind its TLB miss. That helps a Xeon, and costs a Zen up to a tenth."""
         self[row_at(ahead)].prefetch(tile)
-        if lines(tile.width, self._format) >= 4:
+        if lines(tile.width, self._format) >= 4 and not self._address.k.target.cpu.startswith("znver"):
             self[row_at(2 * ahead)].prefetch(Tile(tile.start, 1))
 
 
