@@ -1,1 +1,0 @@
-"""A compiled model in a folder."""

@@ -1,0 +1,80 @@
+"""Writes that a reader sees whole or not at all."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from holdall.errors import InputError
+
+
+def require_writable(path: Path) -> None:
+    """Raise now, not after the work, unless `path` can be made along with any folders above it."""
+    path = path.resolve()
+    folder = path if path.is_dir() else next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}, since {folder} is not a folder you may write to; choose another place")
+
+
+def temporary_in(folder: Path) -> Path:
+    """A hidden, unused name. A rename is atomic only within one file system."""
+    return folder / f".holdall-{os.urandom(6).hex()}.tmp"
+
+
+@contextmanager
+def draft_in(folder: Path) -> Iterator[BinaryIO]:
+    """A hidden file, which leaves no trace unless it is `publish`ed."""
+    path = temporary_in(folder)
+    try:
+        with path.open("xb") as file:
+            yield file
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: BinaryIO, path: Path) -> None:
+    """Whoever has the old file open or mapped keeps it."""
+    draft.flush()
+    os.fsync(draft.fileno())
+    draft.close()
+    Path(draft.name).replace(path)
+    with _opened(path.parent) as folder, suppress(OSError, ValueError):  # not every file system can
+        os.fsync(folder)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` if the block finishes."""
+    path = path.resolve()  # write through a link, not over it
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with draft_in(path.parent) as file:
+        yield file
+        publish(file, path)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Waits for any other, where the file system has locks."""
+    with _opened(folder) as descriptor:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError, ValueError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    """A descriptor, or -1 where a folder cannot be opened, as on Windows."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        descriptor = -1
+    try:
+        yield descriptor
+    finally:
+        if descriptor >= 0:
+            os.close(descriptor)

@@ -1,0 +1,120 @@
+"""The folder that a model is saved in: a manifest, and named parts of one JSON and one safetensors file each.
+
+This module knows nothing of what the parts mean. A part's files are named after their content and never changed, so
+replacing the manifest switches from one model to another in a single step, and a model that is mapped runs on.
+"""
+
+import mmap
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from holdall.errors import InputError
+from holdall.graph.stored import arrays, documents
+from holdall.graph.stored.atomic import draft_in, publish, require_writable, sole_writer, temporary_in
+from holdall.graph.stored.manifest import MANIFEST, Entry, Listing, examining, files_in, read_manifest, write_manifest
+
+Part = tuple[Any, Mapping[str, NDArray[Any]]]  # a JSON document and its arrays
+
+
+def require_replaceable(path: Path) -> Listing:
+    """Raise unless `path` is free, an empty folder or a model. Returns what is saved there now."""
+    listing: Listing = {}
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        try:
+            listing = read_manifest(path)
+        except InputError:
+            raise InputError(
+                f"{path} exists and is not a model that this holdall can replace; choose another place, or remove it"
+            ) from None
+    require_writable(path)
+    return listing
+
+
+def write_folder(path: Path, parts: Mapping[str, Part]) -> None:
+    """Save a model. If this fails or is killed, `path` holds what it did before. Files not ours are left alone."""
+    if path.is_dir():
+        with sole_writer(path):
+            return _replace(path, parts)
+    require_replaceable(path)
+    staging = temporary_in(path.resolve().parent)
+    try:
+        staging.mkdir(parents=True)
+        _replace(staging, parts)
+        staging.rename(path.resolve())
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def read_folder(path: Path, names: Collection[str], *, verify: bool) -> dict[str, Part]:
+    """Those of these parts that the model has. Their arrays are mapped, and checksummed only if `verify`."""
+    listing = read_manifest(path)
+    try:
+        with examining(path):
+            return {name: _read_part(path, name, files, verify) for name, files in listing.items() if name in names}
+    except InputError:
+        if read_manifest(path) == listing:
+            raise
+    return read_folder(path, names, verify=verify)  # it was replaced meanwhile
+
+
+def _replace(path: Path, parts: Mapping[str, Part]) -> None:
+    touched = files_in(require_replaceable(path))
+
+    def write(part: str, suffix: str, pieces: Iterable[bytes | memoryview]) -> Entry:
+        checksum = sha256()
+        with draft_in(path) as file:
+            for piece in pieces:
+                checksum.update(piece)
+                file.write(piece)
+            entry = Entry(f"{part}-{checksum.hexdigest()[:12]}.{suffix}", file.tell(), checksum.hexdigest())
+            touched.add(entry.file)
+            publish(file, path / entry.file)
+        return entry
+
+    try:
+        listing = {
+            name: {
+                "document": write(name, "json", [documents.dump(document)]),
+                "arrays": write(name, "safetensors", arrays.pieces(named)),
+            }
+            for name, (document, named) in parts.items()
+        }
+        write_manifest(path, listing)
+    finally:
+        # Whichever manifest is in place now, the other one's files go.
+        for name in touched - (files_in(read_manifest(path)) if (path / MANIFEST).exists() else set()):
+            with suppress(OSError):  # Windows keeps a file that is mapped
+                (path / name).unlink()
+
+
+def _read_part(path: Path, name: str, files: Mapping[str, Entry], verify: bool) -> Part:
+    if not {"document", "arrays"} <= files.keys():
+        raise ValueError(f"{MANIFEST} lacks a file of the {name} part")
+    text = bytes(_mapped(path / files["document"].file)).replace(b"\r\n", b"\n")  # as git checks it out on Windows
+    content = _mapped(path / files["arrays"].file)
+    _check(text, files["document"], verify=True)
+    _check(content, files["arrays"], verify)
+    return documents.parse(text, files["document"].file), arrays.views(content, files["arrays"].file)
+
+
+def _mapped(path: Path) -> memoryview:
+    try:
+        if not path.is_file():  # opening a pipe would wait
+            raise FileNotFoundError
+        with path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else b"")
+    except FileNotFoundError:
+        raise ValueError(f"{path.name} is missing; copy the whole folder") from None
+
+
+def _check(content: bytes | memoryview, entry: Entry, verify: bool) -> None:
+    if len(content) != entry.size:
+        raise ValueError(f"{entry.file} has {len(content):,} bytes, not {entry.size:,}; copy or save it again")
+    if verify and sha256(content).hexdigest() != entry.sha256:
+        raise ValueError(f"{entry.file} does not match its checksum; copy or save it again")
