@@ -8,7 +8,7 @@ from collections import defaultdict
 import torch
 
 from benchmarks.contests import CONTESTS
-from benchmarks.race import race
+from benchmarks.race import race, shown
 from benchmarks.workloads import ROTATION, WORKLOADS
 from holdall.codegen import Target
 
@@ -46,19 +46,13 @@ def _race(contest, workload, arguments, ratios):
             peers.setdefault(name.partition("/")[0], timing)  # each peer's best variant, the fastest peer first
         if workload.large:
             ratios[threads].append(ratio)
-        shown = "; ".join(f"{name} {_shown(timing)}" for name, timing in peers.items())
+        others = "; ".join(f"{name} {shown(timing)}" for name, timing in peers.items())
         speed = traffic / ours.median / 1e9
-        print(f"| {workload.name} | {threads} | {_shown(ours)} | {speed:.1f} | {shown} | {ratio:.2f}× |", flush=True)
+        print(f"| {workload.name} | {threads} | {shown(ours)} | {speed:.1f} | {others} | {ratio:.2f}× |", flush=True)
 
 
 def _chosen(items, names):
     return [item for item in items if not names or item.name in names]
-
-
-def _shown(timing):
-    milliseconds = timing.median * 1e3
-    time = f"{milliseconds * 1e3:.1f} µs" if milliseconds < 0.5 else f"{milliseconds:.2f} ms"
-    return f"{time} ±{timing.spread / 2:.0%}"
 
 
 if __name__ == "__main__":

@@ -26,8 +26,11 @@ class Timing:
         return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
 
 
-def race(sides, batches, turns):
-    """`sides` maps names to functions of a batch's number. Each turn gives one median for each side."""
+def race(sides, batches, turns, rest=0.0):
+    """`sides` maps names to functions of a batch's number. Each turn gives one median for each side.
+
+    Sides with threads of their own need a `rest` before each turn, in which the last side's stop spinning.
+    """
     calls, cursors = {}, dict.fromkeys(sides, 0)
     for name, side in sides.items():
         warm = [_time(side, number) for number in range(batches)]
@@ -35,6 +38,7 @@ def race(sides, batches, turns):
     medians = {name: [] for name in sides}
     for turn in range(turns):
         for name in list(sides)[:: -1 if turn % 2 else 1]:
+            time.sleep(rest)
             first, cursors[name] = cursors[name], cursors[name] + calls[name]
             times = [_time(sides[name], number % batches) for number in range(first, cursors[name])]
             medians[name].append(statistics.median(times))
@@ -45,3 +49,9 @@ def _time(side, number):
     started = time.perf_counter()
     side(number)
     return time.perf_counter() - started
+
+
+def shown(timing):
+    milliseconds = timing.median * 1e3
+    time = f"{milliseconds * 1e3:.1f} µs" if milliseconds < 0.5 else f"{milliseconds:.2f} ms"
+    return f"{time} ±{timing.spread / 2:.0%}"

@@ -1,6 +1,7 @@
 """Building graphs for tests, and what they mean: an interpreter in float64 that shares nothing with the kernels."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -98,7 +99,7 @@ def _term(term, arguments):
 
 def _pooled(feature, table, ids, offsets, scales=None):
     out = np.zeros((len(offsets) - 1, feature.width))
-    for bag, (start, stop) in enumerate(zip(offsets[:-1], offsets[1:], strict=True)):
+    for bag, (start, stop) in enumerate(pairwise(offsets)):
         kept = [at for at in range(start, stop) if 0 <= ids[at] < len(table) and ids[at] != feature.padding]
         if kept:
             out[bag] = getattr(table[ids[kept]] * (1 if scales is None else scales[kept, None]), feature.pooling)(0)

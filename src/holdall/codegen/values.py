@@ -85,7 +85,7 @@ class Value:
         return self ^ -1
 
     def __abs__(self) -> Value:
-        return self._intrinsic("fabs") if self.type.is_float else self.maximum(-self)
+        return self._intrinsic("fabs") if self.type.is_float else (self < 0).where(-self, self)
 
     def sqrt(self) -> Value:
         return self._intrinsic("sqrt")

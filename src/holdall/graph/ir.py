@@ -195,21 +195,15 @@ class Graph:
 
     def lines(self) -> dict[Node, str]:
         """Each node as a line of text."""
-        names = {tensor: f"%{n}" for n, tensor in enumerate(each for node in self.nodes for each in node.outputs)}
-        return {
-            node: " ".join(
-                [
-                    ", ".join(f"{names[t]}: {t.type}" for t in node.outputs),
-                    "=",
-                    str(node.op),
-                    *map(names.__getitem__, node.inputs),
-                ]
-            )
-            for node in self.nodes
-        }
+        lines = {}
+        for node in self.nodes:
+            results = ", ".join(f"{self._names[tensor]}: {tensor.type}" for tensor in node.outputs)
+            lines[node] = " ".join([results, "=", str(node.op), *(self._names[tensor] for tensor in node.inputs)])
+        return lines
 
     def __str__(self) -> str:
-        tensors = [tensor for node in self.nodes for tensor in node.outputs]
-        return "\n".join(
-            [*self.lines().values(), " ".join(["return", *(f"%{tensors.index(t)}" for t in self.outputs)])]
-        )
+        return "\n".join([*self.lines().values(), " ".join(["return", *(self._names[x] for x in self.outputs)])])
+
+    @cached_property
+    def _names(self) -> dict[Tensor, str]:
+        return {tensor: f"%{n}" for n, tensor in enumerate(each for node in self.nodes for each in node.outputs)}

@@ -33,6 +33,9 @@ class Lowering:
         self.wishes: dict[Tensor, Layout] = {}
         self._layouts: dict[Tensor, Layout] = {}
         self._ready: dict[Node, int] = {}  # the first stage that may read a node's results
+        self._first = self._stage = self._after = (
+            0  # for the node at hand: of its copies, of its kernel, of its readers
+        )
 
         places = [Layout.filling(Buffer("argument", n), t.type) for n, t in enumerate(graph.inputs + graph.outputs)]
         self._layouts |= zip(graph.inputs, places, strict=False)

@@ -26,7 +26,8 @@ from holdall.kernels.cpu.inference.team import Run
 
 _MOST_PLANS = 1024
 _LARGE_ARENA = 2**26  # bytes: past this, an arena is kept only for as long as the calls need much of it
-_IDLE = ctypes.cast(ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value  # fmt: skip
+_YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+_IDLE = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 _running = deque[None]()  # one item for each call in flight, in any model
 if hasattr(os, "register_at_fork"):

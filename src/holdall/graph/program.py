@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from holdall.codegen import Builder, Pointer, Value, generated, i64, replace_leaves, u8
+from holdall.codegen import Builder, Operand, Pointer, Value, generated, i64, replace_leaves, u8
 from holdall.graph.arena import plan_arena
 from holdall.graph.layout import Buffer, Layout
 from holdall.graph.lowering import Lowering, Step
@@ -45,7 +45,7 @@ def run_graph(k: Builder, program: Program, run: Run) -> None:
     """It trusts that the sizes meet the graph's conditions, and that the buffers are as large as they say."""
     sizes = {name: run.sizes[number] for number, name in enumerate(program.symbols)}
 
-    def in_arena(offset: Any) -> Pointer:
+    def in_arena(offset: Operand) -> Pointer:
         start = run.arena + offset
         return start + (-start.as_number() & CACHE_LINE - 1)
 

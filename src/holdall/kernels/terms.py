@@ -155,9 +155,8 @@ def substituted(term: Term, arguments: Sequence[Term]) -> Term:
 
 
 def cost(term: Term) -> int:
-    return sum(
-        FUNCTIONS[part.function].cost if getattr(part, "function", "") in FUNCTIONS else 1 for part in {*walk(term)}
-    )  # type: ignore[union-attr]
+    functions = (part.function if isinstance(part, Call) else "" for part in {*walk(term)})
+    return sum(FUNCTIONS[name].cost if name in FUNCTIONS else 1 for name in functions)
 
 
 def emit(k: Builder, term: Term, arguments: Sequence[Value]) -> Value:

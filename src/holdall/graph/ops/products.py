@@ -6,15 +6,21 @@ the others are the node's last inputs, which broadcast to the product's shape.
 
 from dataclasses import dataclass
 
-from holdall.graph.ir import Node, Op, TensorType, require
+from holdall.graph.ir import GraphError, Node, Op, TensorType, require
 from holdall.graph.lowering import Lowering
 from holdall.graph.ops.views import broadcast
-from holdall.graph.sizes import Shape, product
+from holdall.graph.sizes import Shape, Size, product
 from holdall.kernels import terms
 from holdall.kernels.cpu.inference import interaction, matmul, panels
 from holdall.kernels.terms import Term
 
 PRODUCT = terms.Argument(0, "float32")
+
+
+def fixed(size: Size) -> int:
+    if isinstance(size, int) and size >= 1:
+        return size
+    raise GraphError(f"the size {size} must be fixed, and positive")
 
 
 def _finished(shape: Shape, epilogue: Term, operands: tuple[TensorType, ...]) -> TensorType:
@@ -56,17 +62,16 @@ class Linear(Op):
         return len(panels.packed_types(self.format, 1, 1))
 
     def infer(self, x: TensorType, *rest: TensorType) -> TensorType:
-        depth = x.shape[-1] if x.shape else None
         require(self.format in panels.FORMATS and self.columns >= 1, "it has no such format or count of columns")
-        require(x.dtype == "float32" and isinstance(depth, int) and depth >= 1, "it takes float32 rows of a fixed size")
-        packed = panels.packed_types(self.format, depth, self.columns)  # type: ignore[arg-type]
+        require(x.dtype == "float32" and x.shape, "it takes rows of float32")
+        packed = panels.packed_types(self.format, fixed(x.shape[-1]), self.columns)
         require([*rest[: self.arrays]] == packed, f"its weights must be {packed}")
         return _finished((*x.shape[:-1], self.columns), self.epilogue, rest[self.arrays :])
 
     def lower(self, to: Lowering, node: Node) -> None:
         weights = [to.contiguous(to[tensor]) for tensor in node.inputs[1 : 1 + self.arrays]]
         if self.format == "int8":
-            to.reserve(matmul.scratch_to_quantize(node.inputs[0].shape[-1]))  # type: ignore[arg-type]
+            to.reserve(matmul.scratch_to_quantize(fixed(node.inputs[0].shape[-1])))
         b = (matmul.Quantized if self.format == "int8" else matmul.Packed)(*weights)  # type: ignore[arg-type]
         _multiply(to, node, (), b, self.epilogue, 1 + self.arrays)
 
@@ -88,16 +93,14 @@ class Pairs(Op):
     upper: bool  # j > i, or else j < i
     diagonal: bool  # and j = i
 
-    def count(self, fields: int) -> int:
-        return fields * (fields + 1 if self.diagonal else fields - 1) // 2
-
     def infer(self, x: TensorType) -> TensorType:
-        fixed = all(isinstance(size, int) and size >= 1 for size in x.shape[1:])
-        require(x.dtype == "float32" and len(x.shape) == 3 and fixed, "it takes float32 [batch, fields, width]")
-        return TensorType("float32", (x.shape[0], self.count(x.shape[1])))  # type: ignore[arg-type]
+        require(x.dtype == "float32" and len(x.shape) == 3, "it takes float32 [batch, fields, width]")
+        fields, _ = map(fixed, x.shape[1:])
+        return TensorType("float32", (x.shape[0], fields * (fields + 1 if self.diagonal else fields - 1) // 2))
 
     def lower(self, to: Lowering, node: Node) -> None:
         x, (output,) = to[node.inputs[0]], node.outputs
-        to.reserve(interaction.scratch(*x.shape[1:]))  # type: ignore[arg-type]
-        work = x.shape[0] * interaction.cost(*x.shape[1:])  # type: ignore[arg-type]
+        fields, width = map(fixed, x.shape[1:])
+        to.reserve(interaction.scratch(fields, width))
+        work = x.shape[0] * interaction.cost(fields, width)
         to.run(interaction.pairs, work, x, self.upper, self.diagonal, to.matrix_result(output, output.shape))

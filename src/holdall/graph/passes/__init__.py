@@ -6,7 +6,7 @@ Writing straight into concatenations and planning the arena come after these, in
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 
 from holdall.codegen import debug_level
 from holdall.errors import InputError
@@ -21,6 +21,7 @@ from holdall.kernels.cpu.inference.panels import FORMATS
 
 PASSES: list[Callable[[Graph], Graph]] = [
     simplify_views,  # first, so that the others need to know each pattern in one spelling only
+    drop_repeats,  # so that a layer that is used twice has its weights folded and packed once
     fold_constants,
     drop_repeats,  # before anything counts readers
     fold_scales,  # while each Map is still a single function
@@ -36,9 +37,10 @@ def optimize(graph: Graph, dense: str = "fp32", observe: Observe | None = None) 
     """Weights are packed last, as `dense`: no pass can read them afterwards."""
     if dense not in FORMATS:
         raise InputError(f"dense must be one of {', '.join(map(repr, FORMATS))}, not {dense!r}")
-    for step in [*PASSES, partial(pack_weights, format=dense, observe=observe)]:
+    last = update_wrapper(partial(pack_weights, format=dense, observe=observe), pack_weights)
+    for step in [*PASSES, last]:
         before, graph = graph, step(graph)
         graph.verify()
         if graph is not before and debug_level() >= 2:
-            print(f"holdall: after {getattr(step, 'func', step).__name__}:\n{graph}", file=sys.stderr)
+            print(f"holdall: after {step.__name__}:\n{graph}", file=sys.stderr)
     return graph

@@ -11,7 +11,7 @@ from holdall.graph.model import Model
 from holdall.graph.ops import Expand, Map, MatMul, Permute, Range, Reshape, Slice, apply, literal
 from holdall.graph.ops.products import PRODUCT
 from holdall.graph.signature import Array, Fields, Items, Signature
-from holdall.graph.sizes import symbols_in
+from holdall.graph.sizes import Polynomial
 from holdall.kernels import terms
 
 
@@ -20,8 +20,9 @@ def fold_constants(graph: Graph) -> Graph:
     graph = graph.rewritten(_viewed)
     known: set[Node] = set()
     for node in graph.nodes:
-        sizes = [size for tensor in node.outputs for size in tensor.shape] + [getattr(node.op, "start", 0)]
-        if not isinstance(node.op, Input) and not symbols_in(*sizes) and all(x.node in known for x in node.inputs):
+        parts = *vars(node.op).values(), *(size for tensor in node.outputs for size in tensor.shape)
+        varies = isinstance(node.op, Input) or any(isinstance(part, Polynomial) for part in parts)
+        if not varies and all(x.node in known for x in node.inputs):
             known.add(node)
     known -= {node for node in known if isinstance(node.op, Expand)}  # stretching it later is free, and takes no room
     read = (x for inputs in (graph.outputs, *(n.inputs for n in graph.nodes if n not in known)) for x in inputs)
@@ -92,15 +93,17 @@ def _scaled_layer(node: Node, readers: Counter[Tensor]) -> Tensor | None:
     if product.op != MatMul(PRODUCT) or max(readers[layer], readers[product]) > 1:
         return None
     x, weights = product.node.inputs[:2]
-    if (matrix := value_of(weights)) is None or matrix.ndim != 2 or (function == "add" and bias is None):
+    if (matrix := value_of(weights)) is None or matrix.ndim != 2:
         return None
     with np.errstate(all="ignore"):
-        if function == "add":
+        if function == "mul":
+            matrix, bias = matrix * values, None if bias is None else bias * values
+        elif bias is not None:
             bias = bias + values
         else:
-            matrix, bias = matrix * values, None if bias is None else bias * values
-    if not all(np.isfinite(array.astype(np.float32)).all() for array in (matrix, bias) if array is not None):
-        return None
+            return None
+        if not all(np.isfinite(array.astype(np.float32)).all() for array in (matrix, bias) if array is not None):
+            return None
     name = _name(weights)
     if function == "mul":
         product = MatMul()(x, constant(name, matrix.astype(np.float32)))

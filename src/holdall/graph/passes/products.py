@@ -37,7 +37,7 @@ def _triangle(node: Node, _: object) -> Tensor | None:
 
 
 def reduce_thin_products(graph: Graph) -> Graph:
-    """a · b  →  Σ a * b,  where b is one column, or where each a of a batch is one row. A tile would be mostly empty."""
+    """a · b  →  Σ a * b,  where b is one column or each a of a batch is one row: a tile would be mostly empty."""
     return graph.rewritten(_as_reduction)
 
 

@@ -48,8 +48,8 @@ def _simpler(node: Node, readers: Counter[Tensor]) -> Tensor | None:
             return node.op(*x.node.inputs)
         case Permute(outer), Permute(inner):
             return Permute(tuple(inner[axis] for axis in outer))(*x.node.inputs)
-        case Slice(), Concat() as concat:
-            return dict(zip(concat.slices(x.node), x.node.inputs, strict=True)).get(node.op)  # type: ignore[call-overload, no-any-return]
+        case Slice() as part, Concat() as concat:
+            return dict(zip(concat.slices(x.node), x.node.inputs, strict=True)).get(part)
         case Map(term), _ if any(isinstance(operand.op, Reshape) for operand in node.inputs):
             return _reshaped_afterwards(node, Map(term), readers)
     return None

@@ -70,7 +70,7 @@ def _rounded(exact: NDArray[Any], samples: list[NDArray[Any]]) -> NDArray[np.int
     depth, rows = len(exact), [x[np.isfinite(x).all(axis=1)].astype(np.float64) for x in samples]
     moments = sum((x.T @ x for x in rows), np.zeros((depth, depth)) if rows else np.zeros((0, 0)))
     if not moments.any():
-        return exact.round().astype(np.int8)  # type: ignore[no-any-return]
+        return exact.round().astype(np.int8)
     power = moments.diagonal()
     moments = moments + np.diag((power + power.mean()) * (0.005 + depth / sum(map(len, rows)) / 8))
     spread = np.linalg.cholesky(np.linalg.inv(moments))

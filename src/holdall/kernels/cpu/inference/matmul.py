@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from holdall.codegen import Builder, Operand, Value, f32, i16, i32, i64, routine, u32
+from holdall.codegen import Builder, Operand, Pointer, Value, f32, i16, i32, i64, routine, u32
 from holdall.kernels import terms
 from holdall.kernels.cpu.inference.panels import LARGEST_CODE, WIDTH, pack_now
 from holdall.kernels.cpu.inference.team import Worker
@@ -47,7 +47,7 @@ def cost(rows: Any, depth: Any, columns: Any) -> Any:
 
 
 def scratch_to_quantize(depth: int) -> int:
-    return ROWS * (parts(depth, 2) + 1) * i32.size
+    return ROWS * (f32.size + (depth + 1) * i16.size)
 
 
 @routine
@@ -101,7 +101,7 @@ def _rescaled(epilogue: Term, operands: Sequence[View]) -> Term:
 
 
 @routine
-def _quantize_rows(k: Builder, rows: View, factors: Any, codes: View, scales: View) -> None:
+def _quantize_rows(k: Builder, rows: View, factors: Pointer, codes: View, scales: View) -> None:
     """rows · factors ≈ codes · scales. A row that is not finite gets a scale that is not, and passes that on."""
     depth = rows.shape[1]
     limit = ((2**31 - 1) // (LARGEST_CODE * depth)).minimum(2**15 - 1).to(f32)  # so that no sum can overflow

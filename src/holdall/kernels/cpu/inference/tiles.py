@@ -15,7 +15,6 @@ from holdall.kernels.terms import Term
 
 TALLEST = 6  # rows in a tile
 WIDEST = 4  # panels in a tile
-UNROLL = 4
 
 
 class Block(NamedTuple):
@@ -86,11 +85,7 @@ def _tile(k: Builder, block: Block, height: int, count: int, columns: Value | No
     with k.when(block.resumes, rarely=True):
         for place, total in sums.items():
             total.set(load(block.out, *place).broadcast(lanes).view(element))
-    depth = block.left.shape[1]
-    with k.loop(0, depth - depth % UNROLL, UNROLL) as level:
-        for further in range(UNROLL):
-            _accumulate(k, block, sums, level + further)
-    with k.loop(depth - depth % UNROLL, depth) as level:
+    with k.loop(block.left.shape[1]) as level:
         _accumulate(k, block, sums, level)
     with k.when(block.finishes):
         for place, total in sums.items():

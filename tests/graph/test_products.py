@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from holdall.graph import ops, sizes
+from holdall.graph.ir import constant
+from holdall.graph.passes import optimize
+from holdall.kernels.cpu.inference import panels
+from tests.graph.graphs import BATCH, assert_right, given, graph_of, interpret, layer, model_of, random_inputs
+
+M, K, N = map(sizes.symbol, "mkn")
+
+
+def test_any_shape_in_either_order(lanes):
+    a, b, turned = given("a", BATCH, M, K), given("b", BATCH, K, N), given("turned", N, K)
+    graph = graph_of([a, b, turned], ops.MatMul()(a, b), ops.MatMul()(a, ops.Permute((1, 0))(turned)))
+    model, random = model_of(graph), np.random.default_rng(0)
+    shapes = [(0, 3, 3), (3, 0, 3), (3, 3, 0), (1, 1, 1), (1, 513, 200), (200, 1100, 65)]
+    for m, k, n in [*shapes, *random.integers(1, 90, (25, 3)).tolist()]:
+        inputs = random_inputs(graph, batch=2, m=m, k=k, n=n)
+        for got, wanted in zip(model(*inputs), interpret(graph, inputs, batch=2, m=m, k=k, n=n), strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-6 * k)
+
+
+@pytest.mark.parametrize(("dense", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-3), ("int8", 2e-2)])
+def test_layers_in_each_format(dense, tolerance, lanes):
+    x = hidden = given("x", BATCH, 13)
+    for seed, columns in enumerate([1101, 70, 3]):
+        hidden = ops.apply("max", layer(hidden, columns, seed), 0.0)
+    graph = graph_of([x], hidden)
+    assert_right(graph, optimize(graph, dense), batches=(0, 1, 2, 5, 101), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("dense", ["fp32", "int8"])
+def test_a_row_s_result_depends_on_neither_its_batch_nor_the_threads(dense):
+    x = given("x", BATCH, 300)
+    graph = optimize(graph_of([x], layer(ops.apply("max", layer(x, 600), 0.0), 90)), dense)
+    (rows,) = random_inputs(graph, batch=203)
+    (whole,) = model_of(graph, threads=3)(rows)
+    for count in (1, 2, 3, 7, 50):
+        np.testing.assert_array_equal(model_of(graph, threads=1)(rows[:count])[0], whole[:count])
+
+
+def product_with(matrix, dense, observe=None):
+    x = given("x", BATCH, len(matrix))
+    return model_of(optimize(graph_of([x], ops.MatMul()(x, constant("w", np.float32(matrix)))), dense, observe))
+
+
+def test_int8_clips_no_input_and_overflows_no_sum():
+    model = product_with(np.ones((3000, 2)), "int8")
+    x = np.float32([[1e30], [-1e-20], [0], [np.nan], [np.inf]]).repeat(3000, axis=1)
+    (got,) = model(x)
+    np.testing.assert_allclose(got[:3, 0], x[:3, 0] * 3000, rtol=1e-3)
+    assert not np.isfinite(got[3:]).any()
+
+
+def test_int8_keeps_the_small_weights_of_a_large_input():
+    matrix, x = np.array([[1e-6, 2e-6], [1, -1], [0, 0]]), np.float32([[3e6, 0.5, 1e9]])
+    np.testing.assert_allclose(product_with(matrix, "int8")(x)[0], x @ matrix, rtol=0.01)
+
+
+def test_calibration_lessens_the_error_on_other_rows_of_the_same_kind():
+    random = np.random.default_rng(0)
+    matrix = random.normal(size=(96, 40))
+    seen, unseen = np.maximum(random.normal(size=(2, 2000, 12)) @ random.normal(size=(12, 96)), 0).astype(np.float32)
+    models = product_with(matrix, "int8"), product_with(matrix, "int8", lambda probe: [model_of(probe)(seen)])
+    plain, calibrated = (np.std(model(unseen)[0] - unseen @ matrix) for model in models)
+    assert calibrated < 0.7 * plain
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+def test_panels_unpack_to_what_was_packed(dtype):
+    matrix = np.arange(5 * 19).reshape(5, 19).astype(dtype)
+    arrays = [panels.pack(matrix), *[np.ones(5)] * (dtype == np.int8)]
+    np.testing.assert_array_equal(panels.unpack(arrays, 19), matrix, strict=True)
