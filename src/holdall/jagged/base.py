@@ -17,6 +17,7 @@ class Jagged:
 
     TENSORS: tuple[str, ...] = ("_values", "_weights", "_lengths", "_offsets")  # each a tensor, or None
     _derived: tuple[int, Tensor] | None = None  # offsets worked out from lengths, and the lengths' version then
+    _offsets_hint: Tensor | None = None  # a tracer's, so that the offsets it made the lengths from are not summed anew
 
     def __init__(self, values: Tensor, weights: Tensor | None, lengths: Tensor | None, offsets: Tensor | None) -> None:
         if not isinstance(values, Tensor) or values.dim() == 0:
@@ -54,6 +55,8 @@ class Jagged:
     def offsets(self) -> Tensor:
         if self._offsets is not None:
             return self._offsets
+        if self._offsets_hint is not None:
+            return self._offsets_hint
         lengths = self.lengths()
         if torch.compiler.is_compiling() or lengths.is_inference():  # neither has a version to go by
             return _offsets.from_lengths(lengths)

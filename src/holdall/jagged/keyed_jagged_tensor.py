@@ -26,7 +26,7 @@ class KeyedJaggedTensor(Jagged):
     """
 
     TENSORS = (*Jagged.TENSORS, "_inverse")
-    _length_hint: list[int] | None = None  # `length_per_key`, for the meta device, where it cannot be worked out
+    _length_hint: list[int] | None = None  # `length_per_key`, for a tracer or the meta device, which have no data
 
     def __init__(
         self,
@@ -185,7 +185,7 @@ class KeyedJaggedTensor(Jagged):
     def length_per_key(self) -> list[int]:
         """The count of each key's values. On the meta device, unless it is known, the values are dealt evenly."""
         keys, count = len(self._keys), self._values.shape[0]
-        if self._values.is_meta:
+        if self._length_hint or self._values.is_meta:
             return self._length_hint or [(count + key) // keys for key in range(keys)]
         offsets = self._sound_offsets()
         return offsets[torch.tensor([0, *accumulate(self.stride_per_key())], device=offsets.device)].diff().tolist()
@@ -266,15 +266,17 @@ class KeyedJaggedTensor(Jagged):
     def _with_keys(
         self, indices: Sequence[int], values: Tensor, weights: Tensor | None, lengths: Tensor
     ) -> "KeyedJaggedTensor":
-        return KeyedJaggedTensor(
+        part = KeyedJaggedTensor(
             [self._keys[index] for index in indices],
             values,
             weights,
             lengths,
             stride_per_key_per_rank=None if self._strides is None else [self._strides[index] for index in indices],
-            length_per_key=[self.length_per_key()[index] for index in indices] if values.is_meta else None,
             inverse_indices=self.inverse_indices_or_none(),
         )
+        if self._length_hint or values.is_meta:
+            part._length_hint = [self.length_per_key()[index] for index in indices]
+        return part
 
 
 def _from_columns(build: Any, ids: Mapping[str, Any], weights: Mapping[str, Any] | None) -> KeyedJaggedTensor:

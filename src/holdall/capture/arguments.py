@@ -1,0 +1,215 @@
+"""An example's arguments: their forms, the graph's inputs in them, and stand-ins of any size to trace with."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from holdall.capture.sources import CaptureError
+from holdall.graph.signature import Array, Fields, Fixed, Form, Items, Jagged, Keyed
+from holdall.graph.sizes import Shape, Size, symbol
+from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Slot(NamedTuple):
+    """An input of the graph."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+
+
+class Bags(NamedTuple):
+    """A jagged input. While it is traced, its values number the sum of the `counts`, of which each key has one."""
+
+    name: str
+    form: Jagged
+    rows: Size  # for each key
+    counts: list[Size]
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """Which of the example's sizes may be others in a call, besides the leading ones above 1."""
+
+    lengths: bool  # the trailing sizes of ids and masks
+    single_rows: bool  # leading sizes of 1, which may be there to broadcast
+
+
+class Arguments:
+    """Every free axis has a symbol of its own. Only the trace can tell which must be equal."""
+
+    def __init__(self, model: Callable[..., Any], call: Call, freedom: Freedom) -> None:
+        self.slots: list[Slot] = []
+        self.bags: list[Bags] = []
+        self.example: dict[str, int] = {}  # the value of each symbol
+        self.leading: list[str] = []  # the symbols that count rows
+        self.held: list[str] = []  # the inputs that were denied more than one row
+        self._call, self._freedom = call, freedom
+        self._named = [*_named(model, call)]
+        self._lengths = {size for each in _tensors(call) if not each.is_floating_point() for size in each.shape[1:]}
+        self.form = Fields(tuple((name, self._form(name, value)) for name, value in self._named))
+
+    def stand_ins(self, tensors: Sequence[Tensor], sized: Callable[[Size], Any]) -> Call:
+        """The call, with these tensors for the slots."""
+
+        def build(form: Form, given: Any) -> Any:
+            match form:
+                case Array(index):
+                    return tensors[index]
+                case Keyed(values, keys, widths, axis):
+                    return KeyedTensor(keys, widths, tensors[values], axis)
+                case Jagged():
+                    counts = next(bags.counts for bags in self.bags if bags.form == form)
+                    return _jagged_stand_in(form, given, tensors, [*map(sized, counts)])
+                case Items(_, forms):
+                    items = [build(*pair) for pair in zip(forms, given, strict=True)]
+                    return given._make(items) if hasattr(given, "_make") else type(given)(items)
+                case Fields(forms):
+                    return {name: build(part, given[name]) for name, part in forms}
+            return given
+
+        built = build(self.form, dict(self._named))
+        positional, keywords = self._call
+        return (*built.values(),)[: len(positional)], {name: built[name] for name in keywords}
+
+    def _form(self, name: str, value: Any) -> Form:
+        if isinstance(value, Tensor):
+            return Array(self._array(name, value))
+        if is_keyed(value):
+            return keyed_form(value, self._array(name, value.values()))
+        if is_jagged(value):
+            return self._jagged(name, value)
+        return plain_form(name, value, self._form)
+
+    def _array(self, name: str, tensor: Tensor) -> int:
+        shape: list[Size] = [self._rows(name, size) for size in tensor.shape[:1]]
+        for axis, size in enumerate(tensor.shape[1:], 1):
+            free = self._freedom.lengths and size > 1 and size in self._lengths
+            shape.append(self._symbol(f"{name}_length{axis if axis > 1 else ''}", size) if free else size)
+        return self._slot(name, tensor, tuple(shape))
+
+    def _jagged(self, name: str, batch: Any) -> Jagged:
+        keys = tuple(batch.keys()) if hasattr(batch, "keys") else None
+        if keys is not None and (not keys or batch.variable_stride_per_key() or batch.inverse_indices_or_none()):
+            raise CaptureError(f"{name} must have keys, each with one bag for every sample, and no inverse_indices")
+        offsets, values, weights = batch.offsets(), batch.values(), batch.weights_or_none()
+        rows = self._rows(name, (len(offsets) - 1) // len(keys or "1"))
+        if keys and len(keys) > 1:
+            counts = [self._symbol(f"{name}_{key}", n) for key, n in zip(keys, batch.length_per_key(), strict=True)]
+        else:
+            counts = [self._symbol(f"{name}_values", len(values))]
+        form = Jagged(
+            self._slot(f"{name}.values", values, (sum(counts), *values.shape[1:])),
+            self._slot(f"{name}.offsets", offsets, (rows * len(counts) + 1,), torch.int64),
+            None if weights is None else self._slot(f"{name}.weights", weights, (sum(counts), *weights.shape[1:])),
+            keys,
+        )
+        self.bags.append(Bags(name, form, rows, counts))
+        return form
+
+    def _rows(self, name: str, size: int) -> Size:
+        if size == 1 and not self._freedom.single_rows:
+            self.held.append(name)
+            return 1
+        rows = self._symbol(f"{name}_rows", size)
+        self.leading.append(str(rows))
+        return rows
+
+    def _symbol(self, name: str, value: int) -> Size:
+        name = identifier(name)
+        while name in self.example:
+            name += "_"
+        self.example[name] = value
+        return symbol(name)
+
+    def _slot(self, name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype | None = None) -> int:
+        if not tensor.is_cpu or tensor.is_nested or tensor.layout != torch.strided:
+            raise CaptureError(f"{name} must be a plain tensor on the CPU")
+        self.slots.append(Slot(name, dtype or tensor.dtype, shape))
+        return len(self.slots) - 1
+
+
+def identifier(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+
+
+def is_jagged(value: Any) -> bool:
+    """Ours or TorchRec's."""
+    return hasattr(value, "offsets_or_none")
+
+
+def is_keyed(value: Any) -> bool:
+    return hasattr(value, "key_dim")
+
+
+def keyed_form(keyed: Any, values: int) -> Keyed:
+    return Keyed(values, tuple(keyed.keys()), tuple(map(int, keyed.length_per_key())), keyed.key_dim())
+
+
+def plain_form(name: str, value: Any, form_of: Callable[[str, Any], Form]) -> Form:
+    """Of a container or a constant."""
+    if value is None or type(value) in (bool, int, float, str):
+        return Fixed(value)
+    if isinstance(value, tuple | list):
+        labels = getattr(value, "_fields", range(len(value)))
+        forms = tuple(form_of(f"{name}.{label}", item) for label, item in zip(labels, value, strict=True))
+        return Items("list" if isinstance(value, list) else "tuple", forms)
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return Fields(tuple((key, form_of(f"{name}.{key}", item)) for key, item in value.items()))
+    raise CaptureError(
+        f"{name} is a {type(value).__name__}; a compiled model takes and gives tensors, jagged and keyed tensors, "
+        "constants, and lists, tuples and dicts of them by name"
+    )
+
+
+def _named(model: Callable[..., Any], call: Call) -> Iterator[tuple[str, Any]]:
+    """Each argument, in the order of the parameters, and the defaults of those that the call passes over."""
+    positional, keywords = call
+    try:
+        signature = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
+    except ValueError:  # a built-in
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    try:
+        given = signature.bind(*positional, **keywords).arguments
+    except TypeError as error:
+        raise CaptureError(f"the example does not fit the model's parameters, {signature}: {error}") from None
+    waiting = len(given)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            yield from ((f"{name}_{number}", value) for number, value in enumerate(given.get(name, ())))
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            yield from given.get(name, {}).items()
+        elif name in given or (waiting and parameter.kind is not parameter.KEYWORD_ONLY):
+            yield name, given.get(name, parameter.default)
+        waiting -= name in given
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _jagged_stand_in(form: Jagged, given: Any, tensors: Sequence[Tensor], counts: list[int]) -> Any:
+    """It holds lengths or offsets as the example does, which an exported program insists on."""
+    offsets, lengths = tensors[form.offsets], given.lengths_or_none()
+    parts = (
+        tensors[form.values],
+        None if form.weights is None else tensors[form.weights],
+        None if lengths is None else (offsets[1:] - offsets[:-1]).to(lengths.dtype),
+        None if given.offsets_or_none() is None else offsets.to(given.offsets().dtype),
+    )
+    batch = JaggedTensor(*parts) if form.keys is None else KeyedJaggedTensor(form.keys, *parts)
+    batch._offsets_hint = offsets
+    if isinstance(batch, KeyedJaggedTensor):
+        batch._length_hint = counts
+    return batch

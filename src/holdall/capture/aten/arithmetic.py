@@ -1,0 +1,193 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from holdall.capture.aten.site import Operand, Site, as_tensor, aten, computed_dtype, translates
+from holdall.capture.aten.views import expanded
+from holdall.capture.sources import CaptureError
+from holdall.graph.ir import Tensor
+from holdall.graph.ops import Range, Require, apply, cast
+from holdall.graph.sizes import Size
+from holdall.kernels.terms import DType
+
+add, sub, mul, div, neg, where, lt, ne = (
+    partial(apply, name) for name in ("add", "sub", "mul", "div", "neg", "where", "lt", "ne")
+)
+
+
+def _numeric(dtype: DType) -> DType:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def _is_float(dtype: DType) -> bool:
+    return dtype.startswith("float")
+
+
+def _promoting(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The formula, of operands in the result's dtype."""
+    return lambda at, *operands: cast(formula(*(as_tensor(x, _numeric(at.dtype)) for x in operands)), at.dtype)
+
+
+def _rounding(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: formula(x) if _is_float(x.dtype) else x
+
+
+def _ceil(x: Tensor) -> Tensor:
+    return neg(apply("floor", neg(x)))
+
+
+def _trunc(x: Tensor) -> Tensor:
+    return where(lt(x, 0), _ceil(x), apply("floor", x))
+
+
+_FORMULAS: dict[Any, Callable[..., Tensor]] = {
+    **{getattr(aten, name): partial(apply, name) for name in "mul neg abs sqrt exp expm1 log log1p tanh erf".split()},  # noqa: SIM905
+    **{getattr(aten, f"bitwise_{name}"): partial(apply, name) for name in ("and", "or", "xor")},
+    aten.minimum: partial(apply, "min"),
+    aten.maximum: partial(apply, "max"),
+    aten.relu: lambda x: apply("max", x, 0),
+    aten.sigmoid: lambda x: div(1, add(apply("exp", neg(x)), 1)),
+    aten.reciprocal: lambda x: div(1, x),
+    aten.rsqrt: lambda x: div(1, apply("sqrt", x)),
+    aten.log2: lambda x: mul(apply("log", x), 1 / math.log(2)),
+    aten.log10: lambda x: mul(apply("log", x), 1 / math.log(10)),
+    aten.exp2: lambda x: apply("pow", 2, x),
+    aten.sign: lambda x: sub(cast(lt(0, x), x.dtype), cast(lt(x, 0), x.dtype)),
+    aten.floor: _rounding(partial(apply, "floor")),
+    aten.round.default: _rounding(partial(apply, "round")),
+    aten.ceil: _rounding(_ceil),
+    aten.trunc: _rounding(_trunc),
+}
+for _op, _formula in _FORMULAS.items():
+    translates(_op)(_promoting(_formula))
+
+
+def _linear(function: str, at: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+    formula = _promoting(lambda a, b, scale: apply(function, a, b if alpha == 1 else mul(b, scale)))
+    return formula(at, a, b, alpha)
+
+
+def _compare(function: str, swapped: bool, at: Site, a: Operand, b: Operand) -> Tensor:
+    examples = fx.map_arg(at.node.args, lambda node: node.meta["val"])
+    _, common = elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH)
+    if common in (torch.float16, torch.bfloat16) and isinstance(b, int | float):
+        b = torch.tensor(b, dtype=common).item()  # as torch rounds it, or `x == 0.1` would never hold
+    return apply(function, *(as_tensor(x, _numeric(computed_dtype(common))) for x in ((b, a) if swapped else (a, b))))
+
+
+def _logical(function: str, at: Site, *operands: Tensor) -> Tensor:
+    return apply(function, *(cast(x, "bool") for x in operands))
+
+
+for _name in ("add", "sub"):
+    translates(getattr(aten, _name))(partial(_linear, _name))
+for _name, _function in {"lt": "lt", "le": "le", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}.items():
+    translates(getattr(aten, _name))(partial(_compare, _function, _name != _function))
+for _name in ("and", "or", "xor", "not"):
+    translates(getattr(aten, f"logical_{_name}"))(partial(_logical, _name))
+
+
+@translates(aten.bitwise_not)
+def bitwise_not(at: Site, x: Tensor) -> Tensor:
+    return apply("not", x) if x.dtype == "bool" else apply("xor", x, 255 if x.dtype == "uint8" else -1)
+
+
+@translates(aten.isnan)
+def isnan(at: Site, x: Tensor) -> Tensor:
+    return ne(*[cast(x, _numeric(x.dtype))] * 2)
+
+
+@translates(aten.isinf)
+def isinf(at: Site, x: Tensor) -> Tensor:
+    return apply("eq", apply("abs", x if _is_float(x.dtype) else cast(x, "float32")), math.inf)
+
+
+@translates(aten.where.self)
+def choose(at: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    return where(cast(condition, "bool"), as_tensor(a, at.dtype), as_tensor(b, at.dtype))
+
+
+@translates(aten.clamp)
+def clamp(at: Site, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    x = cast(x, at.dtype)
+    for function, limit in (("max", min), ("min", max)):
+        x = x if limit is None else apply(function, x, as_tensor(limit, at.dtype))
+    return x
+
+
+@translates(aten.pow)
+def power(at: Site, base: Operand, exponent: Operand) -> Tensor:
+    x = as_tensor(base, at.dtype)
+    if isinstance(exponent, int | float):
+        if exponent in (0.5, -0.5):
+            return apply("sqrt", x) if exponent > 0 else div(1, apply("sqrt", x))
+        if exponent in range(-4, 5):
+            result = expanded(as_tensor(1, at.dtype), x.shape) if exponent == 0 else x
+            for _ in range(1, abs(int(exponent))):
+                result = mul(result, x)
+            return div(1, result) if exponent < 0 else result
+    return apply("pow", x, as_tensor(exponent, at.dtype))
+
+
+def _long_division(at: Site, dividend: Operand, divisor: Operand, *, floors: bool) -> tuple[Tensor, Tensor]:
+    """The quotient, rounded down or else toward zero, and the remainder."""
+    if _is_float(at.dtype):
+        raise CaptureError("it is compiled for integers only")
+    a, b = as_tensor(dividend, at.dtype), as_tensor(divisor, at.dtype)
+    if not isinstance(divisor, int) or divisor == 0:
+        b = Require(f"an integer is divided by zero, in {at.source}")(b, ne(b, 0))
+    quotient = apply("quotient", a, b)
+    rest = sub(a, mul(quotient, b))
+    if not floors:
+        return quotient, rest
+    too_high = apply("and", ne(rest, 0), apply("xor", lt(rest, 0), lt(b, 0)))
+    return where(too_high, sub(quotient, 1), quotient), where(too_high, add(rest, b), rest)
+
+
+@translates(aten.div)
+def divide(at: Site, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "floor" or not _is_float(at.dtype):
+        return _long_division(at, a, b, floors=rounding_mode == "floor")[0]
+    quotient = div(as_tensor(a, at.dtype), as_tensor(b, at.dtype))
+    return _trunc(quotient) if rounding_mode else quotient
+
+
+translates(aten.floor_divide)(partial(divide, rounding_mode="floor"))
+translates(aten.remainder)(lambda at, a, b: _long_division(at, a, b, floors=True)[1])
+translates(aten.fmod)(lambda at, a, b: _long_division(at, a, b, floors=False)[1])
+
+
+@translates(
+    aten._to_copy, aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy, torch.ops.prims.convert_element_type
+)
+def convert(at: Site, x: Tensor, *_: Any, device: torch.device | None = None, **__: Any) -> Tensor:
+    if device is not None and device.type != "cpu":
+        raise CaptureError("a compiled model runs on the CPU")
+    return cast(x, at.dtype)
+
+
+@translates(aten.copy.default, aten.full.default, aten.full_like.default, aten.fill)
+def fill(at: Site, like: Any, value: Operand, *_: Any, **__: Any) -> Tensor:
+    return expanded(as_tensor(value, at.dtype), at.shape)
+
+
+translates(aten.scalar_tensor)(lambda at, value, **_: as_tensor(value, at.dtype))
+translates(aten.empty.memory_format, aten.empty_permuted, aten.empty_strided)(lambda at, *_, **__: fill(at, None, 0))
+
+
+@translates(aten.arange.start_step)
+def arange(at: Site, start: Size | float, end: Any, step: Size | float = 1, **_: Any) -> Tensor:
+    if step == 1 and not isinstance(start, float | Tensor):
+        return cast(Range(start, at.shape[0])(), at.dtype)
+    exact = "float64" if _is_float(at.dtype) else "int64"
+    steps = mul(cast(Range(0, at.shape[0])(), exact), as_tensor(step, exact))
+    return cast(add(steps, as_tensor(start, exact)), at.dtype)

@@ -1,0 +1,98 @@
+"""Operators that take tensors of indices. Each index is checked against its own axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from holdall.capture.aten.arithmetic import add, mul, sub, where
+from holdall.capture.aten.site import Site, as_tensor, aten, axis_of, translates
+from holdall.capture.aten.views import along, permuted, reshaped, sliced
+from holdall.capture.sources import CaptureError
+from holdall.graph.ir import Constant, Tensor, constant
+from holdall.graph.ops import Gather, Range, apply, cast
+from holdall.graph.sizes import Shape, Size, product
+
+
+def _checked(at: Site, indices: Tensor, size: Size, *, wraps: bool) -> Tensor:
+    """The indices as int64, counted from the start."""
+    return Gather(0, wraps, at.source)(Range(0, size)(), indices)
+
+
+def _flat_indices(coordinates: Sequence[Tensor], shape: Shape) -> Tensor:
+    flat = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], shape[1:], strict=True):
+        flat = add(mul(flat, as_tensor(size, "int64")), coordinate)
+    return flat
+
+
+def _flat_constant(indices: Sequence[Tensor], shape: Shape) -> Tensor | None:
+    """The same, if it can be worked out now."""
+    arrays = [each.op.array.astype(np.int64) for each in indices if isinstance(each.op, Constant)]
+    sizes = [size for size in shape if isinstance(size, int)]
+    if len(arrays) < len(indices) or len(sizes) < len(shape):
+        return None
+    if any(((array < -size) | (array >= size)).any() for array, size in zip(arrays, sizes, strict=True)):
+        raise CaptureError(f"an index is out of range for the sizes {sizes}")
+    return constant("indices", np.ravel_multi_index(arrays, sizes, mode="wrap"))
+
+
+@translates(aten.index_select.default)
+def index_select(at: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return reshaped(Gather(axis_of(x, dim), False, at.source)(reshaped(x, x.shape or (1,)), index), at.shape)
+
+
+@translates(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(at: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    axes = [axis for axis, each in enumerate(indices) if each is not None]
+    given = [each for each in indices if each is not None]
+    if any(each.dtype in ("bool", "uint8") for each in given):
+        raise CaptureError("the shape of its result depends on the data in a mask")
+    if len(axes) == 1:
+        return Gather(axes[0], True, at.source)(x, *given)
+    first, shape = axes[0], tuple(x.shape[axis] for axis in axes)
+    if axes != [*range(first, first + len(axes))]:  # NumPy's rule: the result of axes that lie apart comes first
+        x, first = permuted(x, axes + [axis for axis in range(len(x.shape)) if axis not in axes]), 0
+    flat = _flat_constant(given, shape) or _flat_indices(
+        [_checked(at, each, size, wraps=True) for each, size in zip(given, shape, strict=True)], shape
+    )
+    merged = reshaped(x, (*x.shape[:first], product(shape), *x.shape[first + len(axes) :]))
+    return Gather(first, False, at.source)(merged, flat)
+
+
+@translates(aten.gather.default)
+def gather(at: Site, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    x, index = reshaped(x, x.shape or (1,)), reshaped(index, index.shape or (1,))
+    coordinates = []
+    for axis, size in enumerate(index.shape):
+        if axis == axis_of(x, dim):
+            coordinates.append(_checked(at, index, x.shape[axis], wraps=False))
+        else:
+            x = sliced(x, axis, 0, size)
+            coordinates.append(along(Range(0, size)(), axis, len(index.shape)))
+    picked = Gather(0, False, at.source)(reshaped(x, (product(x.shape),)), _flat_indices(coordinates, x.shape))
+    return reshaped(picked, at.shape)
+
+
+@translates(aten.flip.default)
+def flip(at: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
+    for axis in (axis_of(x, dim) for dim in dims if x.shape):
+        x = Gather(axis, True, at.source)(x, sub(-1, Range(0, x.shape[axis])()))
+    return x
+
+
+@translates(aten.one_hot.default)
+def one_hot(at: Site, x: Tensor, num_classes: Size = -1) -> Tensor:
+    classes = at.shape[-1]
+    ids = reshaped(_checked(at, x, classes, wraps=False), (*x.shape, 1))
+    return cast(apply("eq", ids, Range(0, classes)()), at.dtype)
+
+
+@translates(aten.index_put.default)
+def index_put(
+    at: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    *skipped, mask = indices
+    if accumulate or any(skipped) or mask is None or mask.dtype != "bool" or product(values.shape) != 1:
+        raise CaptureError("the only assignment by index that is compiled is `x[mask] = number`")
+    mask = reshaped(mask, mask.shape + (1,) * (len(x.shape) - len(skipped) - len(mask.shape)))
+    return where(mask, cast(reshaped(values, ()), x.dtype), x)

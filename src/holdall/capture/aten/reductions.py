@@ -1,0 +1,116 @@
+"""Operators that fold axes away, or run along one."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from holdall.capture.aten.arithmetic import div, mul, ne, power, sub, where
+from holdall.capture.aten.site import Site, as_tensor, aten, axis_of, translates
+from holdall.capture.aten.views import along, reshaped
+from holdall.graph.ir import Tensor
+from holdall.graph.ops import Range, Reduce, Scan, apply, cast
+from holdall.graph.ops.views import replaced
+from holdall.graph.sizes import product
+from holdall.kernels.terms import Argument
+
+Dims: TypeAlias = int | Sequence[int] | None  # none at all stands for every one
+Fold: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    dims = [dim] if isinstance(dim, int) else dim or range(len(x.shape))
+    return sorted({axis_of(x, each) for each in dims}, reverse=True) if x.shape else []
+
+
+def _widened(x: Tensor) -> Tensor:
+    return cast(x, "int32") if x.dtype in ("bool", "uint8", "int8", "int16") else x
+
+
+def _folded(function: Fold, x: Tensor, dim: Dims) -> Tensor:
+    result = _widened(x)
+    for axis in _axes(x, dim):
+        result = Reduce(function, axis, Argument(0, result.dtype))(result)
+    return cast(result, x.dtype)
+
+
+def _kept(folded: Tensor, x: Tensor, dim: Dims) -> Tensor:
+    """With a 1 for each axis of `x` that was folded, so that the two broadcast."""
+    shape = x.shape
+    for axis in _axes(x, dim):
+        shape = replaced(shape, axis, 1)
+    return reshaped(folded, shape)
+
+
+def _count(x: Tensor, dim: Dims) -> Tensor:
+    return as_tensor(product(x.shape[axis] for axis in _axes(x, dim)), x.dtype)
+
+
+def fold(function: Fold, at: Site, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return reshaped(_folded(function, cast(x, at.dtype), dim), at.shape)
+
+
+translates(aten.sum.default, aten.sum.dim_IntList)(partial(fold, "add"))
+translates(aten.prod.default, aten.prod.dim_int)(partial(fold, "mul"))
+translates(aten.amin.default, aten.min.default)(partial(fold, "min"))
+translates(aten.amax.default, aten.max.default)(partial(fold, "max"))
+
+
+@translates(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(at: Site, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    truths = cast(x, "bool")
+    return cast(truths if dim == [] else reshaped(_folded("add", truths, dim), at.shape), at.dtype)
+
+
+@translates(aten.mean.default, aten.mean.dim)
+def mean(at: Site, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return div(fold("add", at, x, dim), _count(cast(x, at.dtype), dim))
+
+
+@translates(aten.var_mean.correction)
+def var_mean(
+    at: Site, x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    average = mean(at, x, dim)
+    deviation = sub(x, _kept(average, x, dim))
+    freedom = apply("max", sub(_count(x, dim), 1 if correction is None else correction), 0)
+    return div(fold("add", at, mul(deviation, deviation), dim), freedom), average
+
+
+translates(aten.var.correction)(lambda *args, **options: var_mean(*args, **options)[0])
+
+
+@translates(aten.linalg_vector_norm.default)
+def norm(at: Site, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    x = cast(x, at.dtype)
+    if math.isinf(ord):
+        return fold("max" if ord > 0 else "min", at, apply("abs", x), dim)
+    if ord == 0:
+        return fold("add", at, ne(x, 0), dim)
+    return power(at, fold("add", at, power(at, x if ord == 2 else apply("abs", x), ord), dim), 1 / ord)
+
+
+def extreme(function: Fold, at: Site, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The value, and the first place that has it. A NaN beats any number."""
+    axis, numbers = axis_of(x, dim), _widened(reshaped(x, x.shape or (1,)))
+    best = _folded(function, numbers, axis)
+    wins = apply("or", apply("eq", numbers, _kept(best, numbers, axis)), ne(numbers, numbers))
+    places = along(Range(0, numbers.shape[axis])(), axis, len(numbers.shape))
+    first = _folded("min", where(wins, places, 2**63 - 1), axis)
+    return reshaped(cast(best, x.dtype), at.shape), reshaped(first, at.shape)
+
+
+def place(function: Fold, at: Site, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return extreme(function, at, reshaped(x, (product(x.shape),)) if dim is None else x, dim or 0)[1]
+
+
+translates(aten.min.dim)(partial(extreme, "min"))
+translates(aten.max.dim)(partial(extreme, "max"))
+translates(aten.argmin.default)(partial(place, "min"))
+translates(aten.argmax.default)(partial(place, "max"))
+
+
+@translates(aten.cumsum.default)
+def cumsum(at: Site, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    x = cast(x, at.dtype)
+    return cast(Scan(axis_of(x, dim))(_widened(x)), at.dtype) if x.shape else x

@@ -1,0 +1,94 @@
+"""Lookups, torch's and ours. Each feature gets a node of its own, which a pass merges with the others."""
+
+import json
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from holdall.capture.aten.arithmetic import lt
+from holdall.capture.aten.site import Site, Table, as_tensor, aten, translates
+from holdall.capture.aten.views import joined, reshaped, sliced
+from holdall.capture.sources import CaptureError
+from holdall.graph.ir import Tensor
+from holdall.graph.ops import CheckOffsets, Feature, Gather, Lookup, Range, Require, apply, cast
+from holdall.graph.sizes import Size, product
+from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.nn import operators  # noqa: F401  (it defines `holdall::lookup`)
+from holdall.nn.plan import plan_for
+
+_FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_MODES: Any = ("sum", "mean", "max")  # by torch's numbers
+
+
+def _layout(table: Table) -> tuple[str, int]:
+    """The format and the width of a table of floats."""
+    width = table.rows.shape[1]
+    if table.dtype not in _FORMATS or not isinstance(width, int):
+        raise CaptureError(f"table {table.name!r} must be float32, float16 or bfloat16, and of a fixed width")
+    return _FORMATS[table.dtype], width // 2 if table.dtype == torch.bfloat16 else width
+
+
+def _checked(offsets: Tensor, count: Size, keys: Sequence[str]) -> Tensor:
+    sound = offsets.op == Range(0, count + 1) or (isinstance(offsets.op, CheckOffsets) and offsets.op.count == count)
+    return offsets if sound else CheckOffsets(count, tuple(keys))(offsets)
+
+
+@translates(aten.embedding.default, reads_tables=True)
+def embedding(at: Site, table: Table, indices: Tensor, *_: Any, **__: Any) -> Tensor:
+    if table.dtype not in _FORMATS:
+        return Gather(0, False, at.source)(table.rows, indices)
+    count = product(indices.shape)
+    lookup = Lookup((Feature(table.name, "input", *_layout(table), "sum"),))
+    return reshaped(lookup(table.rows, reshaped(indices, (count,)), Range(0, count + 1)()), at.shape)
+
+
+@translates(aten._embedding_bag.default, aten._embedding_bag_forward_only.default, reads_tables=True)
+def embedding_bag(
+    at: Site, table: Table, ids: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False, mode: int = 0,
+    sparse: bool = False, weights: Tensor | None = None, include_last_offset: bool = False, padding_idx: int = -1,
+) -> list[Tensor]:  # fmt: skip
+    if not include_last_offset:
+        offsets = joined([cast(offsets, "int64"), reshaped(as_tensor(ids.shape[0], "int64"), (1,))], 0)
+    padding = NO_PADDING if padding_idx < 0 else padding_idx
+    feature = Feature(table.name, "input", *_layout(table), _MODES[mode], weights is not None, padding)
+    offsets = _checked(offsets, ids.shape[0], [feature.key])
+    return [Lookup((feature,))(table.rows, ids, offsets, *([weights] if weights else []))]
+
+
+@translates(torch.ops.holdall.lookup.default, reads_tables=True)
+def lookup(
+    at: Site, tables: Sequence[Table], anchors: Any, ids: Tensor, offsets: Tensor, sample_weights: Tensor | None,
+    bags_per_key: Sequence[Size] | None, recipe_text: str, keys: str,
+) -> list[Tensor]:  # fmt: skip
+    plan = plan_for(recipe_text, tuple(json.loads(keys)))
+    recipe, offsets = plan.recipe, _checked(offsets, ids.shape[0], plan.keys)
+    counts = [at.shape[0]] * len(plan.keys) if bags_per_key is None else bags_per_key
+    firsts = [*accumulate(counts, initial=0)]
+    at.symbols.assume(firsts[-1] + 1 - offsets.shape[0], "==", f"the count of bags in {at.source}")
+    weights = [cast(sample_weights, "float32")] if sample_weights else []
+    parts = []
+    for (key, number, pooling, padding), place in zip(plan.features, plan.key_numbers, strict=True):
+        table = tables[number]
+        layout = (recipe.formats[number], recipe.widths[number]) if table.dtype == torch.uint8 else _layout(table)
+        if pooling == "none":  # each id is a bag, and a padding row is read like any other
+            pooling, padding = "sum", NO_PADDING
+        feature = Feature(recipe.tables[number], key, *layout, pooling, bool(weights), padding, recipe.skip_bad_ids)
+        parts.append(
+            Lookup((feature,))(table.rows, ids, sliced(offsets, 0, firsts[place], counts[place] + 1), *weights)
+        )
+    if bags_per_key is None:
+        return [joined(parts, 1)]
+    return [joined([reshaped(part, (product(part.shape),)) for part in parts], 0)]
+
+
+@translates(torch.ops.holdall.checked_offsets.default)
+def checked_offsets(at: Site, offsets: Tensor, count: Size) -> Tensor:
+    return _checked(offsets, count, [at.source])
+
+
+@translates(torch.ops.holdall.checked_rows.default)
+def checked_rows(at: Site, rows: Tensor, count: Size) -> Tensor:
+    inside = apply("and", apply("le", 0, rows), lt(cast(rows, "int64"), as_tensor(count, "int64")))
+    return Require(f"a row that the batch does not have is selected, in {at.source}")(rows, inside)

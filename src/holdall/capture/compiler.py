@@ -1,0 +1,149 @@
+"""From a PyTorch model to a graph and its signature."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from holdall.capture.arguments import Arguments, Call, Freedom, identifier
+from holdall.capture.aten.site import stored_dtype
+from holdall.capture.constants import Constants
+from holdall.capture.model import CompiledModel
+from holdall.capture.sources import CaptureError, source_of
+from holdall.capture.symbols import Symbols
+from holdall.capture.tracing import Trace, trace
+from holdall.capture.translation import Translation, is_random
+from holdall.errors import InputError
+from holdall.graph import sizes
+from holdall.graph.ir import Graph, Input, TensorType
+from holdall.graph.ops import CheckOffsets
+from holdall.graph.signature import Derived, Signature
+
+_FREEDOMS = [Freedom(lengths, single_rows) for single_rows in (True, False) for lengths in (True, False)]
+
+
+def compile(
+    model: Callable[..., Any], example_inputs: Any, *, dense: str = "fp32", calibration: Iterable[Any] | None = None
+) -> CompiledModel:
+    """The model as one native call, which takes what the example does, at any batch size.
+
+    `example_inputs` is a tuple of positional arguments, a dict of keyword arguments, or the only argument. `dense` is
+    how linear layers store their weights: "fp32", "fp16" or "int8". The last measures its ranges on the example and on
+    `calibration`, which holds more such inputs. Weights are copied: later changes to the model are not seen.
+    """
+    if calibration is not None and dense != "int8":
+        raise InputError(f"calibration is for dense='int8'; with dense={dense!r} it would do nothing")
+    given = [example_inputs, *(() if calibration is None else calibration)]
+    examples = [dict(each) if isinstance(each, Mapping) else each if type(each) is tuple else (each,) for each in given]
+    graph, signature = capture(model, ((), examples[0]) if isinstance(examples[0], dict) else (examples[0], {}))
+    return CompiledModel.optimized(graph, signature, dense=dense, examples=examples)
+
+
+def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
+    """With as many sizes left free as the model allows."""
+    if not callable(model):
+        raise InputError(f"a model must be a torch.nn.Module or a function, not {type(model).__name__}")
+    failure, tried = None, []
+    for freedom in _FREEDOMS:
+        arguments = Arguments(model, call, freedom)
+        if arguments.slots in tried:
+            continue
+        tried.append(arguments.slots)
+        try:
+            captured = _capture(model, arguments)
+        except InputError as error:
+            failure = error
+            continue
+        if arguments.held:
+            warnings.warn(f"{', '.join(arguments.held)} can have just 1 row, since with more: {failure}", stacklevel=3)
+        return captured
+    raise failure  # type: ignore[misc]
+
+
+def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Signature]:
+    traced = trace(model, arguments)
+    program = traced.program
+    _refuse_side_effects(model, program)
+    symbols = _settled(arguments, traced)
+    inputs = [
+        Input(name, TensorType(stored_dtype(dtype, name), tuple(map(symbols.current, shape))))()
+        for name, dtype, shape in arguments.slots
+    ]
+    read = [*inputs]
+    for form in (bags.form for bags in arguments.bags):
+        keys = form.keys or (arguments.slots[form.values].name.removesuffix(".values"),)
+        read[form.offsets] = CheckOffsets(inputs[form.values].shape[0], keys)(inputs[form.offsets])
+    slots = program.graph.find_nodes(op="call_function", target=torch.ops.holdall.graph_input.default)
+    translation = Translation(symbols, {node: read[node.args[0]] for node in slots}, Constants.of(program))
+    *body, output = program.graph.nodes
+    translation.run(body)
+    graph = Graph(tuple(inputs), tuple(translation.output(node, "a result") for node in output.args[0]))
+    counts = _count_keys(arguments, symbols, graph)
+    if pinned := [name for name in arguments.leading if name in symbols.pinned]:
+        warnings.warn(
+            f"{symbols.pinned[pinned[0]]} fixes {pinned[0]} at {symbols.example[pinned[0]]}, so the compiled model "
+            "takes no other size (`len(x)` and `int(size)` do that; `x.shape[0]` does not)",
+            stacklevel=4,
+        )
+    return graph, Signature(arguments.form, traced.result, (*counts, *symbols.derived), tuple(symbols.conditions))
+
+
+def _refuse_side_effects(model: Callable[..., Any], program: ExportedProgram) -> None:
+    changed = [spec.target for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
+    faults = [f"changes {str(name).removeprefix('model.')}" for name in changed[:1]] + [
+        f"draws random numbers, in {source_of(node)}" for node in program.graph.nodes if is_random(node)
+    ]
+    if faults:
+        trains = not isinstance(model, nn.Module) or any(module.training for module in model.modules())
+        advice = ": if that is dropout or batch norm in training mode, call .eval() first" if trains else ""
+        raise CaptureError(f"the model {faults[0]}, which a compiled model cannot do{advice}")
+
+
+def _settled(arguments: Arguments, traced: Trace) -> Symbols:
+    """The symbols that remain once the model's equations are solved, and the conditions on them."""
+    counts = [str(count) for bags in arguments.bags if len(bags.counts) > 1 for count in bags.counts]
+    by_worth = sorted(arguments.example, key=lambda name: (name in counts, name not in arguments.leading))
+    symbols = Symbols(traced.names, {name: arguments.example[name] for name in by_worth})
+    symbols.unify(traced.guards)
+
+    for bags in arguments.bags:  # a call gives the count of all values, so one key's follows from the others'
+        whole = symbols.current(sum(bags.counts))
+        if last := next((name for name in reversed(counts) if ((name,), 1) in sizes.terms_of(whole)), None):
+            total = symbols.declare(identifier(f"{bags.name}_values"), symbols.in_example(whole))
+            symbols.replace(last, sizes.symbol(last) + total - whole)
+
+    free = [size for slot in arguments.slots for size in slot.shape[: 1 if slot.dtype.is_floating_point else None]]
+    widths = [size for slot in arguments.slots for size in slot.shape]
+    for name in sizes.symbols_in(*map(symbols.current, widths)) - sizes.symbols_in(*map(symbols.current, free)):
+        symbols.replace(name, symbols.example[name])
+
+    results = [node.meta["val"].shape for node in traced.program.graph.output_node().all_input_nodes]
+    firsts = [traced.names.get(shape[0].node.expr) for shape in results if shape and isinstance(shape[0], torch.SymInt)]
+    candidates = [*(str(bags.rows) for bags in arguments.bags), *firsts, *arguments.leading]
+    meanings = [str(symbols.meanings[name]) for name in candidates if name in arguments.leading]
+    if batch := next((name for name in meanings if name in symbols.example), None):
+        symbols.replace(batch, symbols.declare("batch", symbols.example[batch]))
+
+    for guard in traced.guards:
+        symbols.keep(guard)
+    return symbols
+
+
+def _count_keys(arguments: Arguments, symbols: Symbols, graph: Graph) -> list[Derived]:
+    """How to count the values of each key, for those inputs of which the model does so."""
+    given = sizes.symbols_in(*(size for tensor in graph.inputs for size in tensor.shape))
+    derived = []
+    for name, form, rows, counts in arguments.bags:
+        meanings, rows = [*map(symbols.current, counts)], symbols.current(rows)
+        own = sizes.symbols_in(*meanings) - given
+        if len(counts) > 1 and (own & symbols.used or len(own) < len(counts) - 1):  # read, or tied to another size
+            for number, (count, meaning) in enumerate(zip(counts, meanings, strict=True)):
+                if meaning != count or str(count) in given:
+                    count = symbols.declare(f"{count}_found", symbols.in_example(count))
+                    symbols.assume(count - meaning, "==", f"the count of values in {name}[{form.keys[number]!r}]")
+                derived.append(Derived(str(count), "between", rows * number, rows * (number + 1), form.offsets))
+    return derived

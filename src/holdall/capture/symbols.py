@@ -1,0 +1,178 @@
+"""From torch's symbolic sizes, which are sympy's, to the graph's polynomials."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from math import gcd
+from typing import Any, Literal
+
+import sympy
+from torch import SymInt
+from torch.utils._sympy import functions
+
+from holdall.capture.guards import Guard
+from holdall.capture.sources import CaptureError
+from holdall.graph import sizes
+from holdall.graph.signature import Condition, Derived
+from holdall.graph.sizes import Polynomial, Size, symbol
+
+_REMAINDERS = functions.Mod, functions.PythonMod, sympy.Mod
+
+
+class Symbols:
+    def __init__(self, names: Mapping[sympy.Symbol, str], example: Mapping[str, int]) -> None:
+        self.example = dict(example)  # of two symbols that are found equal, the earlier is kept
+        self.meanings: dict[str, Size] = {name: symbol(name) for name in example}
+        self.pinned: dict[str, str] = {}  # for each symbol that turned out to be constant, the line that made it so
+        self.derived: list[Derived] = []
+        self.conditions: list[Condition] = []
+        self.used: set[str] = set()  # the symbols in the sizes that were asked for
+        self._names = names
+
+    def size(self, given: Any) -> Size:
+        """From an int, a SymInt or its expression."""
+        size = given if isinstance(given, int) else self._size(given.node.expr if isinstance(given, SymInt) else given)
+        self.used |= sizes.symbols_in(size)
+        return size
+
+    def _size(self, expression: sympy.Basic) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._names:
+            return self.meanings[self._names[expression]]
+        if expression.is_Symbol:
+            raise CaptureError("a size or a number depends on the data")
+        parts = [self._size(part) for part in expression.args]
+        if expression.is_Add:
+            return sum(parts)
+        if expression.is_Mul:
+            return sizes.product(parts)
+        match expression, parts:
+            case sympy.Pow() | functions.PowByNatural(), [base, int(power)] if power >= 0:
+                return sizes.product([base] * power)
+            case functions.FloorDiv(), [a, int(b)] if b > 0:
+                return self._quotient(a, b)
+            case _, [a, int(b)] if b > 0 and isinstance(expression, _REMAINDERS):
+                return a - self._quotient(a, b) * b
+            case functions.Min() | sympy.Min(), [a, b]:
+                return self._least(a, b)
+            case functions.Max() | sympy.Max(), [a, b]:
+                return a + b - self._least(a, b)
+        named = expression.xreplace({old: sympy.Symbol(name) for old, name in self._names.items()})
+        raise CaptureError(f"a graph cannot work out the size {named}")
+
+    def current(self, size: Size) -> Size:
+        """In the symbols that are still in use."""
+        return sizes.evaluate(size, self.meanings)  # type: ignore[no-any-return]
+
+    def in_example(self, size: Size) -> int:
+        return sizes.evaluate(size, self.example)  # type: ignore[no-any-return]
+
+    def assume(self, size: Size, relation: Literal[">=", "==", "!="], source: str) -> None:
+        """Have each call check how the size compares with zero."""
+        value = self.in_example(size)
+        if not {">=": value >= 0, "==": value == 0, "!=": value != 0}[relation]:
+            raise CaptureError(f"{size} {relation} 0 is needed for {source}, and does not hold for the example")
+        certain = isinstance(size, int) or (relation == ">=" and sizes.never_negative(size))
+        if not certain and all((each.size, each.relation) != (size, relation) for each in self.conditions):
+            self.conditions.append(Condition(size, relation, source))
+            self.used |= sizes.symbols_in(size)
+
+    def replace(self, name: str, meaning: Size) -> None:
+        values = {each: symbol(each) for each in self.example} | {name: meaning}
+        self.meanings = {each: sizes.evaluate(size, values) for each, size in self.meanings.items()}
+
+    def declare(self, name: str, value: int) -> Polynomial:
+        """A new symbol, with that name or one like it."""
+        while name in self.example:
+            name += "_"
+        self.example[name], self.meanings[name] = value, symbol(name)
+        return symbol(name)
+
+    def unify(self, guards: Iterable[Guard]) -> None:
+        """Do away with a symbol for each equation, so that sizes that must be equal are the same polynomial."""
+        equations = [guard for guard in guards if isinstance(guard.holds, sympy.Eq)]
+        for equation, source in sorted(equations, key=lambda guard: not guard.holds.has(*_REMAINDERS)):
+            match sorted(equation.args, key=lambda side: side.is_Integer):
+                case [remainder, 0] if isinstance(remainder, _REMAINDERS):
+                    whole, divisor = map(self._polynomial, remainder.args)
+                    if isinstance(whole, Polynomial) and isinstance(divisor, int):
+                        if self._polynomial(remainder) is None:
+                            parts = self.declare("groups", self.in_example(whole) // divisor)
+                            self.solve(whole - parts * divisor, source)
+                case [left, right] if (gap := self._polynomial(left - right)) is not None:
+                    self.solve(gap, source)
+
+    def solve(self, zero: Size, source: str) -> None:
+        terms = sizes.terms_of(zero)
+        unit = gcd(*(factor for _, factor in terms))
+        solutions = {
+            names[0]: symbol(names[0]) - _divided(zero, factor)[0]
+            for names, factor in terms
+            if len(names) == 1 and abs(factor) == unit and sum(names[0] in others for others, _ in terms) == 1
+        }
+        if solutions:
+            name = max(solutions, key=lambda name: (sizes.never_negative(solutions[name]), [*self.example].index(name)))
+            self.replace(name, solutions[name])
+            self.pinned = {each: source for each, size in self.meanings.items() if isinstance(size, int)} | self.pinned
+
+    def keep(self, guard: Guard) -> None:
+        """As a condition, unless it goes without saying."""
+        fact, source = guard
+        if fact == sympy.true or (not fact.is_Relational and fact.xreplace(self._constants()) == sympy.true):
+            return
+        if fact.has(functions.ToFloat, functions.IntTrueDiv, sympy.Float):
+            if fact.xreplace(self._constants()) == sympy.true or _is_plain(fact):
+                return
+            raise CaptureError(f"a graph cannot check the comparison of floats in {source}")
+        try:
+            gap = self._size(fact.lhs) - self._size(fact.rhs)
+        except CaptureError as error:
+            raise CaptureError(f"{error}, in {source}") from None
+        if fact.rel_op in ("==", "!="):
+            self.assume(gap, fact.rel_op, source)
+        else:
+            self.assume({">=": gap, ">": gap - 1, "<=": 0 - gap, "<": -1 - gap}[fact.rel_op], ">=", source)
+
+    def _constants(self) -> dict[sympy.Symbol, sympy.Integer]:
+        meanings = {old: self.meanings[name] for old, name in self._names.items()}
+        return {old: sympy.Integer(size) for old, size in meanings.items() if isinstance(size, int)}
+
+    def _polynomial(self, expression: sympy.Basic) -> Size | None:
+        """None if it would take a derived symbol, which must wait until the others are settled."""
+        trial = Symbols(self._names, self.example)
+        trial.meanings = dict(self.meanings)
+        try:
+            size = trial.size(expression)
+        except CaptureError:
+            return None
+        return None if trial.derived else size
+
+    def _quotient(self, a: Size, b: int) -> Size:
+        whole, rest = _divided(a, b)
+        return whole if isinstance(rest, int) else whole + self._derive("quotient", rest, b, self.in_example(rest) // b)
+
+    def _least(self, a: Size, b: Size) -> Size:
+        if sizes.never_negative(b - a) or sizes.never_negative(a - b):
+            return a if sizes.never_negative(b - a) else b
+        lift = sizes.bound(0 - a, 0 - b)  # a symbol cannot be negative
+        return self._derive("least", a + lift, b + lift, min(map(self.in_example, (a + lift, b + lift)))) - lift
+
+    def _derive(self, kind: Literal["quotient", "least"], a: Size, b: Size, value: int) -> Size:
+        self.used |= sizes.symbols_in(a, b)
+        if known := next((each for each in self.derived if (each.kind, each.a, each.b) == (kind, a, b)), None):
+            return symbol(known.name)
+        new = self.declare(f"{kind}_{len(self.derived)}", value)
+        self.derived.append(Derived(str(new), kind, a, b))
+        return new
+
+
+def _divided(size: Size, divisor: int) -> tuple[Size, Size]:
+    """The quotient and the remainder, term by term."""
+    whole = sum(sizes.product(map(symbol, names)) * (factor // divisor) for names, factor in sizes.terms_of(size))
+    return whole, size - whole * divisor
+
+
+def _is_plain(fact: sympy.Basic) -> bool:
+    """Whether it says that a size, as a float, is not negative. Torch asks before it takes a root."""
+    return isinstance(fact, sympy.Ge) and isinstance(fact.lhs, functions.ToFloat) and bool(fact.rhs.is_zero)

@@ -1,0 +1,158 @@
+"""Running `torch.export` on a model, with inputs whose sizes are the symbols of our choice."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from traceback import walk_tb
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from holdall.capture import decompositions
+from holdall.capture.arguments import Arguments, is_jagged, is_keyed, keyed_form, plain_form
+from holdall.capture.guards import Guard, Guards
+from holdall.capture.sources import CaptureError, located, source_of, users_frame
+from holdall.errors import HoldallError
+from holdall.graph import sizes
+from holdall.graph.signature import Array, Form, Jagged
+
+
+class Trace(NamedTuple):
+    program: ExportedProgram  # functional, with a `graph_input` node for each slot that is read
+    result: Form
+    names: dict[sympy.Symbol, str]
+    guards: list[Guard]
+
+
+def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
+    harness = _Harness(model, arguments)
+    example = (*arguments.example.values(), 0)  # the last is for the harness to find its ShapeEnv by
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            program = torch.export.export(harness, (example,), dynamic_shapes=((Dim.AUTO,) * len(example),))
+            _refuse_max_norm(program)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
+                program = program.run_decompositions(decompositions.for_export())
+    except HoldallError:
+        raise
+    except Exception as error:
+        source = located(users_frame(reversed([*walk_tb(error.__traceback__)])))
+        if isinstance(error, GuardOnDataDependentSymNode):
+            raise CaptureError(f"a branch or a size depends on the data, in {source}") from error
+        raise CaptureError(f"torch.export cannot trace {source}: {str(error).partition(chr(10))[0]}") from error
+    return Trace(program, harness.found["result"], harness.found["names"], harness.found["guards"].kept())
+
+
+@torch.library.custom_op("holdall::graph_input", mutates_args=())
+def graph_input(slot: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    raise NotImplementedError("this operator is only ever traced")
+
+
+graph_input.register_fake(lambda slot, shape, dtype: torch.empty(shape, dtype=dtype, device="cpu"))
+
+
+class _Findings:
+    """What the harness learns. `torch.export` would undo any change to a module's own attributes and containers."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._found[name]
+
+    def note(self, **found: Any) -> None:
+        self._found |= found
+
+
+class _Harness(nn.Module):
+    """Takes the value of each symbol, and gives the tensors in the model's result."""
+
+    def __init__(self, model: Callable[..., Any], arguments: Arguments) -> None:
+        super().__init__()
+        self.model, self.arguments, self.found = model, arguments, _Findings()
+
+    def forward(self, sizes_given: tuple[torch.SymInt, ...]) -> list[Tensor]:
+        arguments = self.arguments
+        values = dict(zip(arguments.example, sizes_given, strict=False))
+        names = {value.node.expr: name for name, value in values.items()}
+        for value in values.values():
+            torch._check(value >= 0)
+        guards = Guards(sizes_given[0].node.shape_env, {old: arguments.example[name] for old, name in names.items()})
+        inputs = [
+            graph_input(number, [sizes.evaluate(size, values) for size in slot.shape], slot.dtype)
+            for number, slot in enumerate(arguments.slots)
+        ]
+        positional, keywords = arguments.stand_ins(inputs, lambda size: sizes.evaluate(size, values))
+        given = [each for each in torch.utils._pytree.tree_leaves((positional, keywords)) if isinstance(each, Tensor)]
+        versions = [tensor._version for tensor in given]
+        outputs: list[Tensor] = []
+        with _Watcher(guards):
+            guards.torch_asks = False
+            result = _result_form("the result", self.model(*positional, **keywords), outputs)
+            guards.torch_asks = True
+        if versions != [tensor._version for tensor in given]:
+            changed = next((slot.name for slot, each in zip(arguments.slots, inputs, strict=True) if each._version), "")
+            raise CaptureError(f"the model changes its input {changed} in place: have it change a clone")
+        self.found.note(result=result, names=names, guards=guards)
+        return outputs
+
+
+class _Watcher(TorchFunctionMode):
+    """Knows when torch is running and not the model, and marks each new node with the line that made it."""
+
+    def __init__(self, guards: Guards) -> None:
+        super().__init__()
+        self._guards = guards
+        self._nodes = get_proxy_mode().tracer.graph.nodes  # type: ignore[union-attr]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        last = next(reversed(self._nodes))
+        self._guards.torch_asks = True
+        try:
+            result = (_embedding_bag if function is nn.functional.embedding_bag else function)(*args, **kwargs or {})
+        finally:
+            self._guards.torch_asks = False
+        while (last := last.next).op != "root":
+            last.meta["stack_trace"] = users_frame()
+        return result
+
+
+def _embedding_bag(input: Tensor, weight: Tensor, *, offsets: Tensor | None = None, **options: Any) -> Tensor:
+    """For rows of ids, torch would count the bags by dividing one size by another, which is no polynomial."""
+    weights = options["per_sample_weights"]
+    if input.dim() == 2 and offsets is None and (weights is None or weights.shape == input.shape):
+        offsets = torch.arange(input.shape[0] + 1) * input.shape[1]
+        options |= {"include_last_offset": True, "per_sample_weights": None if weights is None else weights.flatten()}
+        input = input.flatten()
+    return nn.functional.embedding_bag(input, weight, offsets, **options)
+
+
+def _result_form(name: str, value: Any, outputs: list[Tensor]) -> Form:
+    def output(tensor: Tensor) -> int:
+        outputs.append(tensor)
+        return len(outputs) - 1
+
+    if isinstance(value, Tensor):
+        return Array(output(value))
+    if is_keyed(value):
+        return keyed_form(value, output(value.values()))
+    if is_jagged(value):
+        keys, weights = tuple(value.keys()) if hasattr(value, "keys") else None, value.weights_or_none()
+        if keys is not None and value.variable_stride_per_key():
+            raise CaptureError(f"{name} has a batch size for each key, which a compiled model cannot give")
+        return Jagged(
+            output(value.values()), output(value.offsets()), None if weights is None else output(weights), keys
+        )
+    return plain_form(name, value, lambda name, item: _result_form(name, item, outputs))
+
+
+def _refuse_max_norm(program: ExportedProgram) -> None:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:  # type: ignore[union-attr]
+            if node.target in (torch.ops.aten.embedding_renorm_.default, torch.ops.holdall.renormalize_.default):
+                raise CaptureError(f"max_norm changes a table as it is read, in {source_of(node)}: set it to None")
