@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,10 +36,12 @@ class Bags(NamedTuple):
 
 @dataclass(frozen=True)
 class Freedom:
-    """Which of the example's sizes may be others in a call, besides the leading ones above 1."""
+    """How far a trace strays from the example."""
 
-    lengths: bool  # the trailing sizes of ids and masks
-    single_rows: bool  # leading sizes of 1, which may be there to broadcast
+    # Torch traces best with no size below 2. But raising those breaks ties such as one offset more than there are
+    # rows, and a leading 1 may be there to broadcast, so that it has to be held.
+    small_sizes: Literal["raised", "as given", "held"]
+    lengths: bool  # whether the trailing sizes of ids and masks are free
 
 
 class Arguments:
@@ -47,8 +49,9 @@ class Arguments:
 
     def __init__(self, model: Callable[..., Any], call: Call, freedom: Freedom) -> None:
         self.slots: list[Slot] = []
+        self.tensors: list[Tensor] = []  # the example's, one for each slot
         self.bags: list[Bags] = []
-        self.example: dict[str, int] = {}  # the value of each symbol
+        self.example: dict[str, int] = {}  # the value of each symbol in the trace
         self.leading: list[str] = []  # the symbols that count rows
         self.held: list[str] = []  # the inputs that were denied more than one row
         self._call, self._freedom = call, freedom
@@ -115,7 +118,7 @@ class Arguments:
         return form
 
     def _rows(self, name: str, size: int) -> Size:
-        if size == 1 and not self._freedom.single_rows:
+        if size == 1 and self._freedom.small_sizes == "held":
             self.held.append(name)
             return 1
         rows = self._symbol(f"{name}_rows", size)
@@ -126,13 +129,14 @@ class Arguments:
         name = identifier(name)
         while name in self.example:
             name += "_"
-        self.example[name] = value
+        self.example[name] = max(value, 2) if self._freedom.small_sizes == "raised" else value
         return symbol(name)
 
     def _slot(self, name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype | None = None) -> int:
         if not tensor.is_cpu or tensor.is_nested or tensor.layout != torch.strided:
             raise CaptureError(f"{name} must be a plain tensor on the CPU")
         self.slots.append(Slot(name, dtype or tensor.dtype, shape))
+        self.tensors.append(tensor)
         return len(self.slots) - 1
 
 

@@ -22,8 +22,9 @@ from holdall.graph import sizes
 from holdall.graph.ir import Graph, Input, TensorType
 from holdall.graph.ops import CheckOffsets
 from holdall.graph.signature import Derived, Signature
+from holdall.graph.sizing import Sizing
 
-_FREEDOMS = [Freedom(lengths, single_rows) for single_rows in (True, False) for lengths in (True, False)]
+_FREEDOMS = [Freedom(small, lengths) for small in ("raised", "as given", "held") for lengths in (True, False)]
 
 
 def compile(
@@ -50,9 +51,9 @@ def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
     failure, tried = None, []
     for freedom in _FREEDOMS:
         arguments = Arguments(model, call, freedom)
-        if arguments.slots in tried:
+        if (arguments.slots, arguments.example) in tried:
             continue
-        tried.append(arguments.slots)
+        tried.append((arguments.slots, arguments.example))
         try:
             captured = _capture(model, arguments)
         except InputError as error:
@@ -83,13 +84,16 @@ def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Si
     translation.run(body)
     graph = Graph(tuple(inputs), tuple(translation.output(node, "a result") for node in output.args[0]))
     counts = _count_keys(arguments, symbols, graph)
+    signature = Signature(arguments.form, traced.result, (*counts, *symbols.derived), tuple(symbols.conditions))
+    given = arguments.tensors  # which the graph must take, whatever sizes it was traced with
+    Sizing(graph, signature).solve([tensor.shape for tensor in given], lambda slot, place: int(given[slot][place]))
     if pinned := [name for name in arguments.leading if name in symbols.pinned]:
         warnings.warn(
             f"{symbols.pinned[pinned[0]]} fixes {pinned[0]} at {symbols.example[pinned[0]]}, so the compiled model "
             "takes no other size (`len(x)` and `int(size)` do that; `x.shape[0]` does not)",
             stacklevel=4,
         )
-    return graph, Signature(arguments.form, traced.result, (*counts, *symbols.derived), tuple(symbols.conditions))
+    return graph, signature
 
 
 def _refuse_side_effects(model: Callable[..., Any], program: ExportedProgram) -> None:

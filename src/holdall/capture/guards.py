@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import sympy
 from sympy.core.relational import Relational
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Max
 
 from holdall.capture.sources import located, users_frame
 
@@ -29,7 +30,7 @@ class Guards:
 
     def __init__(self, env: ShapeEnv, example: dict[sympy.Symbol, int]) -> None:
         self.torch_asks = True
-        self._env, self._example = env, example
+        self._env, self._example, self._first = env, example, len(env.guards)
         self._sources: dict[sympy.Basic, str] = {}
         self._generic = cache(self._generic_answer)
         self._evaluate, env.evaluate_sym_node = env.evaluate_sym_node, self._answer  # type: ignore[method-assign, assignment]
@@ -37,7 +38,7 @@ class Guards:
     def kept(self) -> list[Guard]:
         env = self._env
         facts = [
-            *(guard.expr for guard in env.guards),
+            *(guard.expr for guard in env.guards[self._first :]),
             *(check.expr for checks in env.deferred_runtime_asserts.values() for check in checks),
             *(sympy.Eq(*pair, evaluate=False) for pair in env.replacements.items()),
         ]
@@ -74,13 +75,15 @@ class Guards:
         """
         sizes, gap = question.free_symbols, question.lhs - question.rhs
         probes = [gap.xreplace(dict.fromkeys(sizes, _LARGE) | {size: _LARGE**2}) for size in sizes]
+        not_small = {size: max(self._example[size], 2) for size in sizes}
         is_equation = isinstance(question, sympy.Eq | sympy.Ne)
         if all(probe > _LARGE // 64 for probe in probes) or all(probe < -_LARGE // 64 for probe in probes):
             eventually = question.func(probes[0], 0)
             trivial = {0, 1} if is_equation else {0, 1, 2}
-            not_small = {size: max(self._example[size], 2) for size in sizes}
             if trivial & {*question.args} or question.xreplace(not_small) == eventually:
                 return eventually
+        elif gap.has(Max) and not any(probes) and gap.xreplace(not_small) == 0:  # a stride is at least 1
+            return question.func(0, 0)
         elif is_equation and (gap.xreplace(self._example) != 0 or (optional and gap.is_polynomial())):
             return question.func(0, 1)
         return question
