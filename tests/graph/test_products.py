@@ -45,6 +45,10 @@ def product_with(matrix, dense, observe=None):
     return model_of(optimize(graph_of([x], ops.MatMul()(x, constant("w", np.float32(matrix)))), dense, observe))
 
 
+def test_a_zero_times_a_weight_that_is_not_finite_is_not_zero():
+    assert np.isnan(product_with(np.full((64, 2), np.inf), "fp32")(np.zeros((1, 64), np.float32))[0]).all()
+
+
 def test_int8_clips_no_input_and_overflows_no_sum():
     model = product_with(np.ones((3000, 2)), "int8")
     x = np.float32([[1e30], [-1e-20], [0], [np.nan], [np.inf]]).repeat(3000, axis=1)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from holdall.errors import InputError
-from holdall.graph.arguments import Arrays, JaggedParts
+from holdall.graph.arguments import Arrays, JaggedParts, Taken
 from holdall.graph.ir import Graph
 from holdall.graph.model import Model
 from holdall.graph.passes import optimize
@@ -18,28 +18,43 @@ from holdall.kernels.terms import ELEMENTS, DType
 from holdall.nn.storage import CPU
 
 _DTYPES: dict[DType, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
+_EMPTY = {name: torch.empty(0, dtype=dtype, device=CPU) for name, dtype in _DTYPES.items()}
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _Tensors(Arrays):
-    def take(self, value: Any, name: str, dtype: DType) -> tuple[Any, int]:
-        if not isinstance(value, Tensor):
-            return super().take(value, name, dtype)
-        if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
-            raise InputError(f"{name} must be a dense tensor on the CPU, not {value.layout} on {value.device}")
-        plain = type(value) in _PLAIN and value.is_contiguous() and not value.is_neg()
-        if plain and value.dtype is _DTYPES[dtype] and (address := value.data_ptr()):
-            return value, address
-        if value.dtype not in _DTYPES.values():
-            raise InputError(f"{name} must be {dtype}, not {str(value.dtype).removeprefix('torch.')}")
+    def take_all(self, values: Sequence[Any], inputs: Sequence[tuple[str, DType]]) -> Taken:
+        addresses, shapes = [], []
+        try:
+            for value, (_, dtype) in zip(values, inputs, strict=True):
+                usable = type(value) in _PLAIN and value.dtype is _DTYPES[dtype] and value.is_cpu
+                if not (usable and value.is_contiguous() and not value.is_neg() and (address := value.data_ptr())):
+                    break
+                addresses.append(address)
+                shapes.append(value.shape)
+            else:
+                return [*values], addresses, (*shapes,)
+        except RuntimeError:  # a sparse or a nested tensor
+            pass
+        return super().take_all(values, inputs)
+
+    def take(self, value: Any, name: str, dtype: DType) -> NDArray[Any]:
+        if isinstance(value, Tensor):
+            if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+                raise InputError(f"{name} must be a dense tensor on the CPU, not {value.layout} on {value.device}")
+            if value.dtype not in _DTYPES.values():
+                raise InputError(f"{name} must be {dtype}, not {str(value.dtype).removeprefix('torch.')}")
         return super().take(value, name, dtype)
 
     def as_numpy(self, value: Any) -> NDArray[Any]:
         return value.numpy(force=True) if isinstance(value, Tensor) else super().as_numpy(value)
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
-        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=CPU)
-        return tensor, tensor.data_ptr()
+    def allocate(self, types: Sequence[tuple[list[int], DType]], addresses: list[int]) -> list[Any]:
+        tensors = []
+        for shape, dtype in types:
+            tensors.append(tensor := _EMPTY[dtype].new_empty(shape))
+            addresses.append(tensor.data_ptr())
+        return tensors
 
     def jagged_parts(self, value: Any, name: str) -> JaggedParts:
         """From one of our jagged tensors or of TorchRec's."""

@@ -1,7 +1,7 @@
 """A call's arguments as the graph's inputs, and the graph's outputs as its result."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from holdall.errors import InputError, MissingKeyError
 from holdall.graph.signature import Array, Fields, Fixed, Form, Items, Jagged, Keyed
 from holdall.kernels.terms import INTEGERS, DType
+
+Taken: TypeAlias = tuple[list[Any], list[int], tuple[Sequence[int], ...]]
 
 
 class JaggedParts(NamedTuple):
@@ -21,8 +23,13 @@ class JaggedParts(NamedTuple):
 class Arrays:
     """The convention for NumPy. A subclass has another library's."""
 
-    def take(self, value: Any, name: str, dtype: DType) -> tuple[Any, int]:
-        """A contiguous array of this dtype, and its address. Integers of another size are converted."""
+    def take_all(self, values: Sequence[Any], inputs: Sequence[tuple[str, DType]]) -> Taken:
+        """The arrays that the kernels will read, their addresses and their shapes."""
+        arrays = [self.take(value, *input) for value, input in zip(values, inputs, strict=True)]
+        return arrays, [array.ctypes.data for array in arrays], tuple([array.shape for array in arrays])
+
+    def take(self, value: Any, name: str, dtype: DType) -> NDArray[Any]:
+        """A contiguous array of this dtype. Integers of another size are converted."""
         if not isinstance(value, np.ndarray) and not hasattr(value, "__array__"):
             raise InputError(f"{name} must be an array of {dtype}, not {type(value).__name__}")
         if isinstance(value, np.ma.MaskedArray):
@@ -35,16 +42,16 @@ class Arrays:
             if dtype in INTEGERS and len(lost := array[converted != array]):
                 raise InputError(f"{name} holds {lost[0]}, but the model was compiled for {dtype}, which cannot")
             array = converted
-        if not (array.flags.c_contiguous and array.flags.aligned):
-            array = array.copy()
-        return array, array.ctypes.data
+        return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
     def as_numpy(self, value: Any) -> NDArray[Any]:
         return np.asarray(value)
 
-    def empty(self, shape: Sequence[int], dtype: DType) -> tuple[Any, int]:
-        array = np.empty(shape, dtype)
-        return array, array.ctypes.data
+    def allocate(self, types: Sequence[tuple[list[int], DType]], addresses: list[int]) -> list[Any]:
+        """Empty arrays. Their addresses are added to the list."""
+        arrays = [np.empty(*type) for type in types]
+        addresses += [array.ctypes.data for array in arrays]
+        return arrays
 
     def jagged_parts(self, value: Any, name: str) -> JaggedParts:
         """From a dict of `values`, `offsets` or `lengths`, and maybe `weights` and `keys`."""
@@ -55,7 +62,7 @@ class Arrays:
                 f"{name} must be a dict of values, offsets or lengths, and maybe weights and keys, not {found}"
             )
         if "lengths" in value:
-            lengths, _ = Arrays.take(self, value["lengths"], f"{name}.lengths", "int64")
+            lengths = self.take(value["lengths"], f"{name}.lengths", "int64")
             if lengths.ndim != 1:
                 raise InputError(f"{name}.lengths must have one dimension, not the shape {[*lengths.shape]}")
             value = {**value, "offsets": np.concatenate([[0], lengths.cumsum()])}
@@ -134,7 +141,7 @@ class Arrays:
                 raise MissingKeyError(f"the model needs the feature {key!r}, but {name} has {keys}")
             if keys.count(key) > 1:
                 raise InputError(f"{name} has the key {key!r} {keys.count(key)} times")
-        offsets, _ = Arrays.take(self, parts.offsets, f"{name}.offsets", "int64")
+        offsets = self.take(parts.offsets, f"{name}.offsets", "int64")
         values, weights = (None if part is None else self.as_numpy(part) for part in (parts.values, parts.weights))
         counts = {part.shape[:1] for part in (values, weights) if part is not None}
         fits = offsets.ndim == 1 and len(offsets) % len(keys) == 1 % len(keys) and counts == {(*offsets[-1:],)}

@@ -23,6 +23,7 @@ from holdall.graph.signature import Fixed, Signature
 from holdall.graph.sizes import Polynomial, evaluate
 from holdall.graph.sizing import Sizing
 from holdall.kernels.cpu.inference.team import Run
+from holdall.kernels.terms import DType
 
 _MOST_PLANS = 1024
 _LARGE_ARENA = 2**26  # bytes: past this, an arena is kept only for as long as the calls need much of it
@@ -38,9 +39,18 @@ class _Plan(NamedTuple):
     """What follows from the sizes of a call."""
 
     sizes: Any  # as the native code reads them
-    shapes: list[tuple[int, ...]]  # of the outputs
+    outputs: list[tuple[list[int], DType]]
     temporary_bytes: int
     cycles: int
+
+
+class _Frame(NamedTuple):
+    """What one call at a time works in."""
+
+    run: Any
+    arguments: Any
+    arena: Any
+    size: int
 
 
 class Model:
@@ -63,7 +73,7 @@ class Model:
         self._constants = _numbers([array.ctypes.data for array in lowered.constants])  # the graph keeps them alive
         self._inputs = [(tensor.op.name, tensor.dtype) for tensor in graph.inputs]  # type: ignore[attr-defined]
         self._plans: dict[object, _Plan] = {}
-        self._arenas = deque[tuple[Any, int]]()
+        self._frames = deque[_Frame]()  # idle
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._arrays.rebuild(self._signature.result, self._run(self._flatten(args, kwargs)))
@@ -101,66 +111,55 @@ class Model:
             self._arrays.flatten(form, value, name, inputs)
         return inputs
 
-    def _run(self, inputs: Sequence[Any], observer: int | None = None) -> list[Any]:
-        arrays, addresses, outputs = [], [], []
-        for value, (name, dtype) in zip(inputs, self._inputs, strict=True):
-            array, address = self._arrays.take(value, name, dtype)
-            arrays.append(array)
-            addresses.append(address)
-        shapes = tuple([array.shape for array in arrays])
-        plan = self._plans.get(shapes) or self._plan(shapes, arrays)
-        for shape, tensor in zip(plan.shapes, self._graph.outputs, strict=True):
-            array, address = self._arrays.empty(shape, tensor.dtype)
-            outputs.append(array)
-            addresses.append(address)
-
-        # Calls that overlap keep the cores busy as it is, and each stays on its own thread.
-        alone = not _running and not observer
-        threads = self._thread_count() if alone and plan.cycles > 3 * launch_cycles() else 1
-        arguments, arena = (
-            _numbers(addresses),
-            self._arena(plan.temporary_bytes + threads * self._program.scratch_bytes),
-        )
-        places = map(ctypes.addressof, (plan.sizes, arguments, self._constants))
-        run = Run.new(0, 0, *places, arena[1], threads, _IDLE, observer or 0)
+    def _run(self, inputs: Sequence[Any], observer: int = 0) -> list[Any]:
+        """On a small model this Python is much of a call's time, so whatever can be is worked out beforehand."""
+        arrays, addresses, shapes = self._arrays.take_all(inputs, self._inputs)
+        sizes, output_types, temporary_bytes, cycles = self._plans.get(shapes) or self._plan(shapes, arrays)
+        outputs = self._arrays.allocate(output_types, addresses)
+        # Calls that overlap keep the cores busy as it is, so each of them stays on its own thread.
+        threads = 1 if _running or observer or cycles < 3 * launch_cycles() else self._thread_count()
+        frame = self._frame(temporary_bytes + threads * self._program.scratch_bytes)
+        run, frame.arguments[:] = frame.run, addresses
+        run.next_task = run.next_worker = run.finished = 0
+        run.sizes, run.threads, run.observer = ctypes.addressof(sizes), threads, observer
         _running.append(None)
         try:
             self._native.launch(run, threads)
         finally:
             _running.pop()
-        self._arenas.append(arena)
         if run.faults:
             raise self._step_nodes[run.step].op.explain(Fault(run.part, run.position, run.value, run.limit))
+        self._frames.append(frame)
         return outputs
 
     def _plan(self, shapes: Sequence[Sequence[int]], arrays: Sequence[Any]) -> _Plan:
         sizes = self._sizing.solve(shapes, lambda number, position: int(arrays[number][position]))
-        outputs = [tuple([evaluate(size, sizes) for size in tensor.shape]) for tensor in self._graph.outputs]
-        plan = _Plan(
-            _numbers([*sizes.values()]), outputs, self._program.arena_bytes(sizes, 0), evaluate(self._work, sizes) // 16
-        )
+        outputs = [([evaluate(size, sizes) for size in each.shape], each.dtype) for each in self._graph.outputs]
+        cycles = evaluate(self._work, sizes) // 16
+        plan = _Plan(_numbers([*sizes.values()]), outputs, self._program.arena_bytes(sizes, 0), cycles)
         if not self._sizing.reads_data:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             self._plans[shapes] = plan
         return plan
 
-    def _arena(self, size: int) -> tuple[Any, int]:
-        """Memory and its address, for one call at a time."""
+    def _frame(self, size: int) -> _Frame:
         try:
-            arena = self._arenas.pop()
-            if size <= len(arena[0]) <= max(4 * size, _LARGE_ARENA):
-                return arena
+            frame = self._frames.pop()
+            if size <= frame.size and (frame.size <= _LARGE_ARENA or frame.size <= 4 * size):
+                return frame
         except IndexError:
             pass
-        memory = np.empty(size + size // 8, np.uint8)
-        return memory, memory.ctypes.data
+        arena = np.empty(size + size // 8, np.uint8)
+        arguments = _numbers([0] * len(self._graph.inputs + self._graph.outputs))
+        places = {"arguments": ctypes.addressof(arguments), "constants": ctypes.addressof(self._constants)}
+        return _Frame(Run.new(**places, arena=arena.ctypes.data, idle=_IDLE), arguments, arena, len(arena))
 
     def _seconds_by_node(self, inputs: Sequence[Any]) -> Counter[Node]:
         """Of one call, on one thread. Each step's time includes a microsecond or so of the clock's own."""
         starts: list[float] = []
         observer = ctypes.CFUNCTYPE(None, ctypes.c_int64)(lambda _: starts.append(time.perf_counter()))
-        self._run(inputs, ctypes.cast(observer, ctypes.c_void_p).value)
+        self._run(inputs, ctypes.cast(observer, ctypes.c_void_p).value or 0)
         seconds = Counter[Node]()
         for node, start, stop in zip(self._step_nodes, starts, starts[1:], strict=False):
             seconds[node] += stop - start  # type: ignore[assignment]

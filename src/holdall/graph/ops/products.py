@@ -50,7 +50,7 @@ class MatMul(Op):
 
 @dataclass(frozen=True)
 class Linear(Op):
-    """(x, *packed, *operands): [..., K] times a [K, columns] matrix that `panels.pack` has laid out."""
+    """(x, *packed, *operands): [..., K] times a finite [K, columns] matrix that `panels.pack` has laid out."""
 
     format: str  # one of `panels.FORMATS`
     columns: int

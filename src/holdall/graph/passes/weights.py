@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from holdall.errors import InputError
 from holdall.graph.ir import Constant, Graph, Node, Tensor, constant
 from holdall.graph.ops import Linear, MatMul
+from holdall.graph.passes.constants import value_of
 from holdall.kernels.cpu.inference import panels
 
 Observe: TypeAlias = Callable[[Graph], Iterable[list[NDArray[Any]]]]
@@ -17,7 +18,7 @@ Observe: TypeAlias = Callable[[Graph], Iterable[list[NDArray[Any]]]]
 
 def pack_weights(graph: Graph, format: str = "fp32", observe: Observe | None = None) -> Graph:
     """matmul(x, a constant)  →  linear(x, its panels)."""
-    layers = [node for node in graph.nodes if _is_layer(node)]
+    layers = [node for node in graph.nodes if _is_layer(node, format)]
     samples: dict[Tensor, list[NDArray[Any]]] = {node.inputs[1]: [] for node in layers}
     if format == "int8" and observe and layers:
         for batch in observe(pack_weights(Graph(graph.inputs, tuple(node.inputs[0] for node in layers)))):
@@ -26,7 +27,7 @@ def pack_weights(graph: Graph, format: str = "fp32", observe: Observe | None = N
     packed = {weights: _packed(weights.op, format, seen) for weights, seen in samples.items()}  # type: ignore[arg-type]
 
     def as_linear(node: Node, _: object) -> Tensor | None:
-        if not _is_layer(node):
+        if not _is_layer(node, format):
             return None
         x, weights, *operands = node.inputs
         return Linear(format, weights.shape[1], node.op.epilogue)(x, *packed[weights], *operands)  # type: ignore[arg-type, attr-defined]
@@ -34,17 +35,18 @@ def pack_weights(graph: Graph, format: str = "fp32", observe: Observe | None = N
     return graph.rewritten(as_linear)
 
 
-def _is_layer(node: Node) -> bool:
-    if not isinstance(node.op, MatMul):
+def _is_layer(node: Node, format: str) -> bool:
+    """Packed weights are finite. Others are left to the general product in fp32, and refused in fewer bits."""
+    matrix = value_of(node.inputs[1]) if isinstance(node.op, MatMul) else None
+    if matrix is None or matrix.ndim != 2 or not matrix.size:
         return False
-    weights = node.inputs[1]
-    return isinstance(weights.op, Constant) and len(weights.shape) == 2 and 0 not in weights.shape
+    return format != "fp32" or bool(np.isfinite(matrix).all())
 
 
 def _packed(weights: Constant, format: str, samples: list[NDArray[Any]]) -> list[Tensor]:
     name, matrix = weights.name, weights.array
     largest = np.finfo(np.float16 if format == "fp16" else np.float32).max
-    if format != "fp32" and len(beyond := matrix[~(abs(matrix) <= largest)]):
+    if len(beyond := matrix[~(abs(matrix) <= largest)]):
         raise InputError(f"{name} holds {beyond[0]}, which {format} cannot: use dense='fp32'")
     if format != "int8":
         return [constant(name, panels.pack(matrix.astype(panels.FORMATS[format])))]

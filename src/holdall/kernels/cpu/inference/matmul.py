@@ -90,7 +90,8 @@ def multiply(
             else:
                 panels, stride = right[0].moved(column // WIDTH, level).address, math.prod(right[0].shape[1:])
             part = factors.part((0, area[0][1]), levels)
-            multiply_block(k, Block(part, panels, stride, result, epilogue, extras, level > 0, level + DEPTH >= depth))
+            flags = level > 0, level + DEPTH >= depth, not isinstance(right, Unpacked)
+            multiply_block(k, Block(part, panels, stride, result, epilogue, extras, *flags))
 
 
 def _rescaled(epilogue: Term, operands: Sequence[View]) -> Term:

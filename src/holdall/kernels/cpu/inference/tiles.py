@@ -7,10 +7,10 @@ does not depend on the rows beside it, on the size of the batch or on the count 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from holdall.codegen import Builder, Operand, Pointer, Target, Value, Variable, f32, i16, i32, i64, routine
+from holdall.codegen import Builder, Operand, Pointer, Target, Value, Variable, f32, i16, i32, i64, routine, u64
 from holdall.kernels import terms
 from holdall.kernels.cpu.inference.panels import WIDTH
-from holdall.kernels.cpu.inference.views import View, at_run_time
+from holdall.kernels.cpu.inference.views import View, at_run_time, known
 from holdall.kernels.terms import Term
 
 TALLEST = 6  # rows in a tile
@@ -31,6 +31,7 @@ class Block(NamedTuple):
     operands: Sequence[View]
     resumes: Value  # whether `out` holds the sums over the depth before this
     finishes: Value  # whether this is the last of the depth
+    finite: bool = False  # whether the panels are known to be, so that a zero on the left can be passed over
 
     def moved(self, row: Operand, column: Operand) -> "Block":
         return self._replace(
@@ -85,7 +86,15 @@ def _tile(k: Builder, block: Block, height: int, count: int, columns: Value | No
     with k.when(block.resumes, rarely=True):
         for place, total in sums.items():
             total.set(load(block.out, *place).broadcast(lanes).view(element))
-    with k.loop(block.left.shape[1]) as level:
+    depth, sifted = block.left.shape[1], 0
+    if height == 1 and block.finite and known(block.left.strides[1], 1):
+        # One row waits for the weights to arrive, and after a ReLU it has no use for half of them.
+        sifted = depth - depth % u64.bits
+        with k.loop(0, sifted, u64.bits) as first:
+            needed = k.variable((block.left.at(0).load(first, u64.bits) != 0).view(u64).lane(0))
+            with k.while_(lambda: needed != 0, step=lambda: needed.set(needed & needed - 1)):
+                _accumulate(k, block, sums, first + (needed & -needed).bit_length().view(i64) - 1)
+    with k.loop(sifted, depth) as level:
         _accumulate(k, block, sums, level)
     with k.when(block.finishes):
         for place, total in sums.items():
