@@ -46,6 +46,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: A
 
 def _with_native_calls(module: fx.GraphModule) -> fx.GraphModule:
     graph = module.graph
+    graph.eliminate_dead_code()
     symbols = [
         node
         for node in graph.find_nodes(op="placeholder")

@@ -5,18 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 
 from holdall.capture.arguments import Arguments, Call, Freedom, identifier
 from holdall.capture.aten.site import stored_dtype
 from holdall.capture.constants import Constants
 from holdall.capture.model import CompiledModel
-from holdall.capture.sources import CaptureError, source_of
 from holdall.capture.symbols import Symbols
 from holdall.capture.tracing import Trace, trace
-from holdall.capture.translation import Translation, is_random
+from holdall.capture.translation import Translation
 from holdall.errors import InputError
 from holdall.graph import sizes
 from holdall.graph.ir import Graph, Input, TensorType
@@ -68,7 +64,6 @@ def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
 def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Signature]:
     traced = trace(model, arguments)
     program = traced.program
-    _refuse_side_effects(model, program)
     symbols = _settled(arguments, traced)
     inputs = [
         Input(name, TensorType(stored_dtype(dtype, name), tuple(map(symbols.current, shape))))()
@@ -94,17 +89,6 @@ def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Si
             stacklevel=4,
         )
     return graph, signature
-
-
-def _refuse_side_effects(model: Callable[..., Any], program: ExportedProgram) -> None:
-    changed = [spec.target for spec in program.graph_signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]
-    faults = [f"changes {str(name).removeprefix('model.')}" for name in changed[:1]] + [
-        f"draws random numbers, in {source_of(node)}" for node in program.graph.nodes if is_random(node)
-    ]
-    if faults:
-        trains = not isinstance(model, nn.Module) or any(module.training for module in model.modules())
-        advice = ": if that is dropout or batch norm in training mode, call .eval() first" if trains else ""
-        raise CaptureError(f"the model {faults[0]}, which a compiled model cannot do{advice}")
 
 
 def _settled(arguments: Arguments, traced: Trace) -> Symbols:

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
@@ -17,6 +18,7 @@ from holdall.capture import decompositions
 from holdall.capture.arguments import Arguments, is_jagged, is_keyed, keyed_form, plain_form
 from holdall.capture.guards import Guard, Guards
 from holdall.capture.sources import CaptureError, located, source_of, users_frame
+from holdall.capture.translation import is_random
 from holdall.errors import HoldallError
 from holdall.graph import sizes
 from holdall.graph.signature import Array, Form, Jagged
@@ -44,7 +46,10 @@ def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
         source = located(users_frame(reversed([*walk_tb(error.__traceback__)])))
         if isinstance(error, GuardOnDataDependentSymNode):
             raise CaptureError(f"a branch or a size depends on the data, in {source}") from error
+        if "is mutated in the forward" in str(error):  # a tensor that no module holds, as in a function's closure
+            raise _side_effect("changes a tensor that it holds", model) from error
         raise CaptureError(f"torch.export cannot trace {source}: {str(error).partition(chr(10))[0]}") from error
+    _refuse_side_effects(model, program)
     return Trace(program, harness.found["result"], harness.found["names"], harness.found["guards"].kept())
 
 
@@ -149,6 +154,20 @@ def _result_form(name: str, value: Any, outputs: list[Tensor]) -> Form:
             output(value.values()), output(value.offsets()), None if weights is None else output(weights), keys
         )
     return plain_form(name, value, lambda name, item: _result_form(name, item, outputs))
+
+
+def _refuse_side_effects(model: Callable[..., Any], program: ExportedProgram) -> None:
+    for spec in program.graph_signature.output_specs:
+        if spec.kind != OutputKind.USER_OUTPUT:
+            raise _side_effect(f"changes {str(spec.target).removeprefix('model.')}", model)
+    for node in filter(is_random, program.graph.nodes):
+        raise _side_effect(f"draws random numbers, in {source_of(node)}", model)
+
+
+def _side_effect(what: str, model: Callable[..., Any]) -> CaptureError:
+    trains = not isinstance(model, nn.Module) or any(module.training for module in model.modules())
+    advice = ": if that is dropout or batch norm in training mode, call .eval() first" if trains else ""
+    return CaptureError(f"the model {what}, which a compiled model cannot do{advice}")
 
 
 def _refuse_max_norm(program: ExportedProgram) -> None:

@@ -1,0 +1,143 @@
+"""Calling conventions, sizes, and what is refused."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+
+import holdall
+from holdall.capture import compile
+from holdall.capture.compiler import capture
+from tests.capture.checks import assert_matches
+from tests.models.zoo import ZOO
+
+ones, randn = torch.ones, torch.randn
+Pair = namedtuple("Pair", "left right")
+
+
+def inputs_of(model, *args, **kwargs):
+    return {tensor.op.name: str(tensor.type) for tensor in capture(model, (args, kwargs))[0].inputs}
+
+
+def test_inputs_and_sizes_are_named_after_the_parameters():
+    graph, signature = capture(ZOO["DLRM"].model(), (ZOO["DLRM"].batch(1), {}))
+    assert {tensor.op.name: str(tensor.type) for tensor in graph.inputs} == {
+        "dense_features": "float32[batch, 5]",
+        "sparse_features.values": "int64[sparse_features_values]",
+        "sparse_features.offsets": "int64[3*batch + 1]",
+    }
+    assert signature.conditions == signature.derived == ()
+
+
+def test_only_lengths_and_what_is_tied_to_them_are_free():
+    def model(ids, weights, dense):
+        return (ids * weights).sum(1) + dense.sum(1)
+
+    assert inputs_of(model, ones(4, 4, dtype=torch.int64), ones(4, 4), ones(4, 4)) == {
+        "ids": "int64[batch, ids_length]",
+        "weights": "float32[batch, ids_length]",
+        "dense": "float32[batch, 4]",
+    }
+
+
+def test_nested_arguments_and_results():
+    def model(batch, pair, scale=2.0, negate=False, *, rows):
+        total = (batch["user"] + batch["ids"][0] + pair.left) * scale
+        keyed = holdall.KeyedTensor(["x", "y"], [1, 2], total)
+        return {"total": [-total if negate else total, None], "keyed": keyed, "rows": rows.to_padded_dense(2), "n": 3}
+
+    def call(n):
+        rows = holdall.JaggedTensor(randn(n), lengths=ones(n, dtype=torch.int32))
+        batch = {"user": randn(n, 3, requires_grad=True), "ids": [randn(n, 3)]}
+        return {"rows": rows, "negate": True, "batch": batch, "pair": Pair(randn(n, 3), None)}
+
+    compiled = compile(model, call(2))
+    assert_matches(compiled, model, **call(5))
+    assert [*inputs_of(model, **call(2))] == ["batch.user", "batch.ids.0", "pair.left", "rows.values", "rows.offsets"]
+    with pytest.raises(holdall.HoldallError, match="negate=True"):
+        compiled(**call(2) | {"negate": False})
+
+
+@pytest.mark.parametrize(
+    ("test", "good", "bad"),
+    [(lambda n: n > 100, 100, 101), (lambda n: n == 1, 0, 1), (lambda n: n == 0, 1, 0), (lambda n: n % 3 == 0, 5, 6)],
+)
+def test_a_branch_on_a_size_becomes_a_condition(test, good, bad):
+    def model(x):
+        x = (x + 1).t().reshape(2, -1)  # torch asks its own questions about the size first
+        return x * 2 if test(x.shape[1]) else x
+
+    compiled = compile(model, ones(4, 2))
+    assert_matches(compiled, model, ones(good, 2))
+    with pytest.raises(holdall.HoldallError, match=r"test_compiler.py:\d+ `return x \* 2 if"):
+        compiled(ones(bad, 2))
+
+
+def test_a_fixed_batch_size_is_reported():
+    with pytest.warns(UserWarning, match=r"test_compiler.py:\d+.*fixes x_rows at 3"):
+        compiled = compile(lambda x: x / len(x), ones(3))
+    with pytest.raises(holdall.HoldallError, match="shape"):
+        compiled(ones(4))
+
+
+def test_a_single_row_may_broadcast():
+    with pytest.warns(UserWarning, match="1"):
+        compiled = compile(torch.add, (ones(1, 3), ones(4, 3)))
+    assert_matches(compiled, torch.add, randn(1, 3), randn(9, 3))
+
+
+def test_squeezing_every_axis():
+    assert compile(lambda x: x.squeeze().sigmoid(), ones(3, 1))(ones(1, 1)).shape == (1,)
+    compiled = compile(lambda x: x.squeeze().sum(0), ones(3, 2))
+    with pytest.raises(holdall.HoldallError, match="squeeze"):
+        compiled(ones(1, 2))
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(3)])
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_training_mode_is_refused_where_it_matters(layer, closed_over):
+    before = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    with pytest.raises(holdall.HoldallError, match=r"call \.eval\(\)"):
+        compile((lambda x: layer(x)) if closed_over else layer, randn(4, 3))
+    assert layer.training
+    torch.testing.assert_close(dict(layer.state_dict()), before)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_neither_matter_nor_change(mode):
+    model = nn.Sequential(nn.Linear(3, 2), nn.Dropout(0.0))
+    with mode():
+        before = torch.is_grad_enabled()
+        compiled = compile(model, randn(4, 3))
+        assert torch.is_grad_enabled() == before
+    assert model.training
+    assert_matches(compiled, model, randn(5, 3))
+
+
+def test_every_missing_operator_is_named_with_its_line():
+    def model(x):
+        waves = x.sin()
+        return waves.sort().values
+
+    with pytest.raises(
+        holdall.HoldallError, match=r"(?s)aten.sin.*test_compiler.py:\d+ `waves = x.sin\(\)`.*aten.sort"
+    ):
+        compile(model, ones(3))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x[x > 0], r"test_compiler.py:\d+.*depends on the data"),
+        (lambda x: x if x.sum() > 0 else -x, r"depends on the data, in test_compiler.py:\d+"),
+        (lambda x: x[1:].mul_(2), "changes its input x"),
+        (lambda x: x + torch.rand(1), r"random numbers, in test_compiler.py:\d+"),
+        (lambda x: x.double().exp(), r"exp\(float64\)"),
+        (lambda x: x.bfloat16(), "bfloat16"),
+        (lambda x: {x}, "the result is a set"),
+    ],
+)
+def test_refusals(model, message):
+    with pytest.raises(holdall.HoldallError, match=message):
+        compile(model, ones(3))
