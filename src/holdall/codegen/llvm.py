@@ -3,6 +3,7 @@
 Importing this module loads LLVM, so the rest of the package does so only once a kernel is needed.
 """
 
+from collections.abc import Mapping
 from functools import cache
 from itertools import count
 from typing import Any
@@ -39,6 +40,18 @@ class Module:
 
     def object_file(self) -> bytes:
         return bytes(self._machine.emit_object(self._module.clone()))
+
+
+def linked(sources: Mapping[str, str]) -> str:
+    """The IR of several generated functions as one module, in which each has the name that it is listed under."""
+    context = binding.create_context()
+    whole = binding.parse_assembly("", context)
+    for symbol, source in sources.items():
+        module = binding.parse_assembly(source, context)
+        (public,) = (f for f in module.functions if not f.is_declaration and f.linkage == binding.Linkage.external)
+        public.name = symbol
+        whole.link_in(module)
+    return str(whole)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The CPU that code is generated for."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -31,6 +32,16 @@ class Target(NamedTuple):
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def runs(self, other: "Target") -> bool:
+        """Whether code for the other target links and runs on this one."""
+        return self._platform == other._platform and all(map(self.has, re.findall(r"\+([^,]+)", other.features)))
+
+    @property
+    def _platform(self) -> tuple[str, str]:
+        """The architecture and the system, less any version."""
+        architecture, _, system, *_ = self.triple.split("-")
+        return architecture, system.rstrip("0123456789.")
 
     @property
     def is_arm(self) -> bool:

@@ -1,0 +1,1 @@
+"""A compiled model in forms that need no Python: `c` and `onnx`."""

@@ -1,0 +1,83 @@
+"""Writing a model. Protobuf would hold several copies of the weights, so their fields are framed here and streamed."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, TensorProto, helper
+
+from holdall import __version__
+from holdall.graph.export.blobs import Blob, pieces
+from holdall.graph.export.onnx.net import IR_VERSION, OPSET, Wire, element_type
+from holdall.graph.stored.atomic import replacing
+
+LARGEST_FILE = 2**31 - 2**20  # a little under what protobuf can read
+SMALLEST_EXTERNAL = 2**10  # shape inference reads small tensors, and only from the model's own file
+ALIGNMENT = 2**16  # at which every system can map a file
+
+_Parts: TypeAlias = "list[bytes | NDArray[Any]]"  # a serialized message is its fields, end to end
+
+
+def write(graph: GraphProto, initializers: Sequence[tuple[Wire, NDArray[Any]]], path: Path) -> list[Path]:
+    whole = _model(graph, [_inline(*each) for each in initializers])
+    if _length(whole) <= LARGEST_FILE:
+        with replacing(path) as file:
+            _stream(whole, file)
+        return [path]
+
+    data = path.with_name(f"{path.name}.data")
+    small, large = ([each for each in initializers if (each[1].nbytes >= SMALLEST_EXTERNAL) == out] for out in (0, 1))
+    blob = Blob.of([array for _, array in large], ALIGNMENT)
+    tensors = [_inline(*each) for each in small]
+    tensors += [_external(*each, data.name, offset) for each, offset in zip(large, blob.offsets, strict=True)]
+    with replacing(path) as file, replacing(data) as data_file:
+        _stream(_model(graph, tensors), file)
+        blob.write(data_file)
+        path.resolve().unlink(missing_ok=True)  # an earlier model must never be found beside the new data
+    return [path, data]
+
+
+def _model(graph: GraphProto, tensors: Iterable[_Parts]) -> _Parts:
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = ModelProto(
+        ir_version=IR_VERSION, opset_import=opsets, producer_name="holdall", producer_version=__version__
+    )
+    initializers = [part for tensor in tensors for part in _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)]
+    return [
+        model.SerializeToString(),
+        *_field(ModelProto.GRAPH_FIELD_NUMBER, [graph.SerializeToString(), *initializers]),
+    ]
+
+
+def _tensor(wire: Wire, array: NDArray[Any], **fields: Any) -> bytes:
+    tensor = TensorProto(name=wire.name, data_type=element_type(wire.dtype), dims=array.shape, **fields)
+    return bytes(tensor.SerializeToString())
+
+
+def _inline(wire: Wire, array: NDArray[Any]) -> _Parts:
+    return [_tensor(wire, array), *_field(TensorProto.RAW_DATA_FIELD_NUMBER, [array])]
+
+
+def _external(wire: Wire, array: NDArray[Any], location: str, offset: int) -> _Parts:
+    entries = {"location": location, "offset": offset, "length": array.nbytes}
+    external_data = [{"key": key, "value": str(value)} for key, value in entries.items()]
+    return [_tensor(wire, array, data_location=TensorProto.EXTERNAL, external_data=external_data)]
+
+
+def _field(number: int, content: _Parts) -> _Parts:
+    """Of the wire type 2, whose length comes first."""
+    return [_varint(number << 3 | 2) + _varint(_length(content)), *content]
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _length(parts: _Parts) -> int:
+    return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
+
+
+def _stream(parts: _Parts, file: BinaryIO) -> None:
+    for part in parts:
+        file.writelines([part] if isinstance(part, bytes) else pieces(part))

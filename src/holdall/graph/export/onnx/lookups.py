@@ -1,0 +1,98 @@
+"""A pooled lookup in standard operators: gather the ids' rows, decode them, and scatter each into its bag."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from holdall.codegen import Type
+from holdall.graph.export.onnx.net import Wire
+from holdall.graph.ops import Feature
+from holdall.kernels import formula
+from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.kernels.rows import FORMATS, RowFormat
+
+END = 2**63 - 1  # of a slice
+
+
+def unwrapped(indices: Wire, size: Wire) -> Wire:
+    """Gather would count a negative index from the end. This makes it one that is out of range."""
+    indices = indices.to("int64")
+    return (indices < 0).where(size, indices)
+
+
+def pool(feature: Feature, table: NDArray[Any] | Wire, ids: Wire, offsets: Wire, *weights: Wire) -> Wire:
+    net, offsets = ids.net, offsets.to("int64")
+    rows = table.size(0) if isinstance(table, Wire) else net.literal(len(table))
+    start, stop = (offsets.op("Gather", net.literal(place)) for place in (0, -1))
+    bounds = net.node("Concat", net.vector([0]), offsets, net.vector([ids.size(0)]), axis=0)
+    rise = bounds.sliced(0, -1) <= bounds.sliced(1, END)
+    start += net.check(rise, f"the offsets of feature {feature.key!r} do not rise, or point outside its ids")
+
+    # An id's bag is the count of bags that end at or before it.
+    ends, count = offsets.sliced(1, END) - start, stop - start
+    marks = _scattered(net.literal(0).expanded(count + 1), ends, net.literal(1).expanded(ends.size(0)), "add")
+    columns = [marks.op("CumSum", net.literal(0)).sliced(0, -1)]
+    columns += [each.sliced(start, stop) for each in (ids, *weights)]
+    if (kept := _kept(feature, columns[1].to("int64"), rows)) is not None:
+        columns = [column.op("Compress", kept, axis=0) for column in columns]
+    bags, ids, *scales = columns
+
+    label = f"an id of feature {feature.key!r} is out of range for table {feature.table!r}"
+    values = _rows(feature, table, unwrapped(ids, rows), label)
+    for scale in scales:
+        values *= scale.unsqueezed(1)
+    places = bags.unsqueezed(1).expanded(bags.size(0), feature.width)
+    initial, reduction = (-math.inf, "max") if feature.pooling == "max" else (0.0, "add")
+    pooled = _scattered(values.like(initial).expanded(ends.size(0), feature.width), places, values, reduction)
+    if feature.pooling == "sum":
+        return pooled
+    lengths = _scattered(bags.like(0).expanded(ends.size(0)), bags, bags.like(1).expanded(bags.size(0)), "add")
+    lengths = lengths.to("float32").unsqueezed(1)
+    return pooled / lengths.op("Max", lengths.like(1)) if feature.pooling == "mean" else (lengths > 0).where(pooled, 0)
+
+
+def _scattered(initial: Wire, places: Wire, updates: Wire, reduction: str) -> Wire:
+    return initial.op("ScatterElements", places, updates, axis=0, reduction=reduction)
+
+
+def _kept(feature: Feature, ids: Wire, rows: Wire) -> Wire | None:
+    """Which ids count, or None if all do."""
+    kept = (ids >= 0) & (ids < rows) if feature.skips else None
+    if feature.padding == NO_PADDING:
+        return kept
+    return ids != feature.padding if kept is None else kept & (ids != feature.padding)
+
+
+def _rows(feature: Feature, table: NDArray[Any] | Wire, ids: Wire, label: str) -> Wire:
+    """float32 [ids, width]. A table of bytes is stored as its codes, its scales and its biases."""
+    if isinstance(table, Wire):
+        return table.op("Gather", ids, label=label).to("float32")
+    net, format = ids.net, FORMATS[feature.format]
+
+    def gathered(part: str, array: NDArray[Any], dtype: str | None = None) -> Wire:
+        return net.initializer(f"{feature.table}.{part}", array, dtype).op("Gather", ids, label=label)
+
+    codes, tail = np.split(table, [format.code_bytes(feature.width)], axis=1)
+    values = gathered("codes", codes.view(_dtype(format.stored)), "bfloat16" if format.name == "bf16" else None)
+    if format.bits <= 8 and format.name != "int8":
+        decoded = net.literal(_meanings(format), "float32").op("Gather", values.to("int32"))
+        values = decoded.op("Flatten").sliced(0, feature.width, axis=1)
+    values = values.to("float32")
+    if not format.scaling:
+        return values
+    scales, biases = np.split(tail.view(_dtype(format.scaling.stored)), 2, axis=1)
+    return values * gathered("scales", scales).to("float32") + gathered("biases", biases).to("float32")
+
+
+def _meanings(format: RowFormat) -> NDArray[np.float32]:
+    """[256, codes in a byte]: the numbers that each byte stands for, by the format's own formula."""
+    codes = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, format.bits, dtype=np.uint8) & 2**format.bits - 1
+    methods = {"to": lambda x, type: x.astype(_dtype(type)), "view": lambda x, type: x.view(_dtype(type))}
+    code = formula.symbol("code")
+    return np.asarray(formula.evaluate(format.decode(code), {code: codes}, {**formula.OPERATORS, **methods}))
+
+
+def _dtype(type: Type) -> str:
+    return f"{type.kind}{type.bits}"

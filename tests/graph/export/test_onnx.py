@@ -1,0 +1,165 @@
+import sys
+import tracemalloc
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from holdall.errors import HoldallError, InputError
+from holdall.graph import ops
+from holdall.graph.export.blobs import PIECE_BYTES
+from holdall.graph.export.onnx import export_onnx, files, operators
+from holdall.graph.export.onnx.terms import FUNCTIONS
+from holdall.graph.ir import Constant, Input, Op
+from holdall.graph.passes import optimize
+from holdall.kernels import terms
+from tests.graph.export import cases
+from tests.graph.export.cases import COUNT, assert_same, case, expected, guarded, guarded_call, table_in
+from tests.graph.graphs import BATCH, given, graph_of, interpret, model_of, random_graph, random_inputs
+from tests.models.zoo import ZOO
+
+FAILURES = tuple(getattr(onnxruntime.capi._pybind_state, name) for name in ("Fail", "InvalidArgument"))
+
+
+def loaded(path):
+    onnx.checker.check_model(path, full_check=True)
+    assert {node.domain for node in onnx.load(path, load_external_data=False).graph.node} == {""}
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda *inputs: session.run(
+        None, {x.name: value for x, value in zip(session.get_inputs(), inputs, strict=True)}
+    )
+
+
+@pytest.fixture
+def exported(tmp_path):
+    return lambda model: loaded(*export_onnx(model, tmp_path / "model.onnx"))
+
+
+def lookup(table, format, width):
+    ids, offsets = given("ids", COUNT, dtype="int64"), given("offsets", BATCH + 1, dtype="int64")
+    pooled = ops.Lookup((ops.Feature("table", "key", format, width, "sum"),))(Constant("table", table)(), ids, offsets)
+    return model_of(graph_of([ids, offsets], pooled))
+
+
+def test_every_operator_and_function_has_a_translation():
+    ours = {kind for kind in Op.KINDS.values() if kind.__module__.startswith("holdall.")}
+    assert ours - {Input, Constant} == operators.translate.registry.keys() - {object}
+    assert FUNCTIONS.keys() == terms.FUNCTIONS.keys()
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+def test_it_computes_what_the_compiled_model_does(name, exported):
+    model, calls, *bounds = case(name)
+    session = exported(model)
+    for inputs, wanted in zip(calls, expected(name), strict=True):
+        got = session(*inputs)
+        assert [x.dtype for x in got] == [x.dtype for x in wanted]
+        assert_same(got, wanted, *bounds)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_computes_what_it_means(seed, exported):
+    graph = random_graph(seed)
+    session = exported(model_of(optimize(graph) if seed % 4 else graph))
+    for batch in (0, 1, 7):
+        inputs = random_inputs(graph, batch=batch, length=5)
+        assert_same(session(*inputs), interpret(graph, inputs, batch=batch, length=5), 1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ZOO)
+def test_a_model_computes_what_it_does_in_torch(name, exported):
+    compiled, calls = cases.zoo_calls(name)
+    session = exported(compiled)
+    for inputs, wanted in calls:
+        assert_same(session(*inputs), wanted, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (guarded_call(ids=[0, 1, 2, 3, 12, 5]), "an id of feature 'item' is out of range"),
+        (guarded_call(ids=[0, 1, -1, 3, 4, 5]), "an id of feature 'user' is out of range"),
+        (guarded_call(picks=[0, -1, 0]), "out of range, in a test"),
+        (guarded_call(offsets=[0, 1, 2, 3, 5, 4, 6]), "must rise"),
+        (guarded_call(offsets=[0, 2**62, 2, 3, 4, 5, 6]), "must rise"),
+        (guarded_call(offsets=[1, 1, 2, 3, 4, 5, 6]), "must rise"),
+        (guarded_call(offsets=[0, 1, 2, 3, 4, 5, 5]), "must rise"),
+        (guarded_call(x=[[0, 0], [0, np.inf], [0, 0]]), "100% finite"),
+        (guarded_call(picks=[0]), "picks must have the shape"),
+        (guarded_call(5), "because of line 3"),
+    ],
+)
+def test_a_bad_input_fails_the_run(inputs, message, exported):
+    with pytest.raises(FAILURES, match=message):
+        exported(guarded())(*inputs)
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 1], [-1, 0, 2], [0, 1, 3], [3]])
+def test_a_lookup_checks_its_own_offsets(offsets, exported):
+    with pytest.raises(FAILURES, match="offsets of feature 'key'"):
+        exported(lookup(table_in("int8", 4), "int8", 4))(np.array([0, 1]), np.array(offsets))
+
+
+def test_a_check_holds_for_a_result_that_needs_none_of_its_values(exported):
+    x = given("x", BATCH)
+    total = ops.Reduce("add", 0, terms.Argument(0, "float32"))(x)
+    constant = ops.Map(terms.Literal.of(1, "float32"))(ops.Require("too large")(total, ops.apply("lt", x, 1.0)))
+    session = exported(model_of(graph_of([x], constant)))
+    assert session(np.float32([0])) == [1]
+    with pytest.raises(FAILURES, match="too large"):
+        session(np.float32([2]))
+
+
+def test_a_small_bag_after_a_large_one_keeps_its_digits(exported):
+    session = exported(lookup(np.float32([[1e8], [1e-3]]), "fp32", 1))
+    assert session(np.array([0] * 1000 + [1]), np.array([0, 1000, 1001]))[0][1] == np.float32(1e-3)
+
+
+def test_any_names_are_kept_apart(exported):
+    inputs = [np.float32([number]) for number in range(11)]
+    assert_same(exported(cases.hostile()[0])(*inputs), [np.concatenate(inputs)])
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "int2", "fp8", "fp16", "bf16"])
+def test_a_quantized_table_stays_small(format, tmp_path):
+    tables = [table_in(format, 32, rows) for rows in (5_000, 10_000)]
+    small, large = (export_onnx(lookup(table, format, 32), tmp_path / "m.onnx")[0].stat().st_size for table in tables)
+    assert large - small == pytest.approx(tables[0].nbytes, abs=8)  # a length's own bytes may grow
+
+
+@pytest.mark.parametrize(
+    ("rows", "largest_file", "names"),
+    [
+        (500_000, files.LARGEST_FILE, ["m.onnx"]),
+        (500_000, 2**20, ["m.onnx", "m.onnx.data"]),
+        pytest.param(2**25 + 9, files.LARGEST_FILE, ["m.onnx", "m.onnx.data"], marks=pytest.mark.long),
+    ],
+)
+def test_a_large_table_is_streamed(rows, largest_file, names, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LARGEST_FILE", largest_file)
+    table = np.zeros((rows, 72), np.uint8)
+    table[:5], table[-6:] = np.split(table_in("int8", 64), [5])
+    model = lookup(table, "int8", 64)
+    tracemalloc.start()
+    paths = export_onnx(model, tmp_path / "m.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * PIECE_BYTES < table.nbytes / 2
+    assert paths == sorted(tmp_path.iterdir()) == [tmp_path / name for name in names]
+    inputs = np.array([0, 3, rows - 1, rows - 2]), np.array([0, 1, 3, 4])
+    assert_same(loaded(paths[0])(*inputs), model(*inputs))
+
+
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(InputError, match="name a file"):
+        export_onnx(guarded(), tmp_path)
+
+
+def test_without_onnx_it_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(HoldallError, match=r"pip install 'holdall\[onnx\]'"):
+        export_onnx(guarded(), tmp_path / "model.onnx")
