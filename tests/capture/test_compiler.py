@@ -1,6 +1,7 @@
 """Calling conventions, sizes, and what is refused."""
 
 from collections import namedtuple
+from contextlib import suppress
 
 import pytest
 import torch
@@ -72,6 +73,16 @@ def test_a_branch_on_a_size_becomes_a_condition(test, good, bad):
     assert_matches(compiled, model, ones(good, 2))
     with pytest.raises(holdall.HoldallError, match=r"test_compiler.py:\d+ `return x \* 2 if"):
         compiled(ones(bad, 2))
+
+
+@pytest.mark.parametrize("part", [slice(-3, 2), slice(-9, None), slice(None, 4), slice(7, 9), slice(1, -1, 2)], ids=str)
+def test_a_slice_is_right_or_raises_at_every_size(part):
+    compiled, taken = compile(lambda x: x[part] * 2, ones(6)), 0
+    for x in map(randn, range(12)):
+        with suppress(holdall.HoldallError):
+            torch.testing.assert_close(compiled(x), x[part] * 2)
+            taken += 1
+    assert taken > 5
 
 
 def test_a_fixed_batch_size_is_reported():

@@ -2,7 +2,7 @@
 
 AOTAutograd turns Dynamo's graph into a functional one whose inputs include the parameters, and itself looks after
 mutation, aliasing and gradients. In that graph, each run of operators that we can translate becomes one native call.
-Views that leave a run stay with PyTorch, so they alias what they did, and every result has the strides it was traced with.
+Views that leave a run stay with PyTorch, so they alias what they did. Every result has the strides of its trace.
 """
 
 import operator
@@ -13,19 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from holdall.capture import decompositions
 from holdall.capture.aten.site import stored_dtype
 from holdall.capture.constants import Constants
+from holdall.capture.guards import Guard
 from holdall.capture.model import CompiledModel
 from holdall.capture.sources import CaptureError
 from holdall.capture.symbols import Symbols
 from holdall.capture.translation import Translation, is_number, is_operator
 from holdall.errors import InputError
-from holdall.graph import sizes
 from holdall.graph.ir import Graph, Input, TensorType
 from holdall.graph.signature import Array, Fields, Items, Signature
 
@@ -47,6 +47,11 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: A
 def _with_native_calls(module: fx.GraphModule) -> fx.GraphModule:
     graph = module.graph
     graph.eliminate_dead_code()
+    for node in [*graph.nodes]:  # so that all that a run reads is there before it starts
+        if node.op == "get_attr":
+            next(each for each in graph.nodes if each.op != "placeholder").prepend(node)
+        elif node.target is operator.getitem:
+            node.all_input_nodes[0].append(node)
     symbols = [
         node
         for node in graph.find_nodes(op="placeholder")
@@ -100,7 +105,8 @@ class _Part:
         values = [node.meta["val"].node for node in self._symbols]
         names = {value.expr: str(value.expr) for value in values}
         symbols = Symbols(names, {str(value.expr): value.hint for value in values})
-        types = [TensorType("uint8", (sizes.symbol(str(value.expr)), 0)) for value in values]
+        symbols.unify(Guard(guard.expr, "") for value in values[:1] for guard in value.shape_env.guards)
+        types = [TensorType("uint8", (symbols.size(value.expr), 0)) for value in values]
         for node in self._inputs:
             if not isinstance(tensor := node.meta.get("val"), Tensor):
                 raise CaptureError(f"{node} is not a tensor")

@@ -129,9 +129,9 @@ def _count_keys(arguments: Arguments, symbols: Symbols, graph: Graph) -> list[De
         meanings, rows = [*map(symbols.current, counts)], symbols.current(rows)
         own = sizes.symbols_in(*meanings) - given
         if len(counts) > 1 and (own & symbols.used or len(own) < len(counts) - 1):  # read, or tied to another size
-            for number, (count, meaning) in enumerate(zip(counts, meanings, strict=True)):
+            for number, (key, count, meaning) in enumerate(zip(form.keys or (), counts, meanings, strict=True)):
                 if meaning != count or str(count) in given:
                     count = symbols.declare(f"{count}_found", symbols.in_example(count))
-                    symbols.assume(count - meaning, "==", f"the count of values in {name}[{form.keys[number]!r}]")
+                    symbols.assume(count - meaning, "==", f"the count of values in {name}[{key!r}]")
                 derived.append(Derived(str(count), "between", rows * number, rows * (number + 1), form.offsets))
     return derived

@@ -10,8 +10,7 @@ graph's operators mean the same at any size, and check their own margins on each
 from functools import cache
 from typing import Any, NamedTuple
 
-import sympy
-from sympy.core.relational import Relational
+import sympy  # type: ignore[import-untyped]
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Max
 
@@ -60,7 +59,7 @@ class Guards:
     def _answer(self, node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> sympy.Basic:
         question = node.expr
         if self.torch_asks and node.pytype is bool and question.free_symbols <= self._example.keys():
-            answers = {part: self._generic(part, fallback_value is not None) for part in question.atoms(Relational)}
+            answers = {part: self._generic(part, fallback_value is not None) for part in question.atoms(sympy.Rel)}
             if (answer := question.xreplace(answers)) in (sympy.true, sympy.false):
                 return answer
         known = len(self._env.guards)
@@ -68,7 +67,7 @@ class Guards:
         self._sources |= {guard.expr: located(users_frame()) for guard in self._env.guards[known:]}
         return answer
 
-    def _generic_answer(self, question: Relational, optional: bool) -> sympy.Basic:
+    def _generic_answer(self, question: sympy.Rel, optional: bool) -> sympy.Basic:
         """The answer for sizes in general position, or the question itself if the example must decide.
 
         An `optional` question is one that torch can do without. If it needs two sizes to be equal, it will insist.
@@ -79,8 +78,11 @@ class Guards:
         is_equation = isinstance(question, sympy.Eq | sympy.Ne)
         if all(probe > _LARGE // 64 for probe in probes) or all(probe < -_LARGE // 64 for probe in probes):
             eventually = question.func(probes[0], 0)
-            trivial = {0, 1} if is_equation else {0, 1, 2}
-            if trivial & {*question.args} or question.xreplace(not_small) == eventually:
+            # Whether a size, or one less than it as with offsets, is below 2.
+            trivial = {*question.args} & ({0, 1} if is_equation else {0, 1, 2})
+            if (trivial and abs(gap.xreplace(dict.fromkeys(sizes, 0))) <= 3) or question.xreplace(
+                not_small
+            ) == eventually:
                 return eventually
         elif gap.has(Max) and not any(probes) and gap.xreplace(not_small) == 0:  # a stride is at least 1
             return question.func(0, 0)

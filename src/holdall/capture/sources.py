@@ -1,6 +1,7 @@
 """Where in the user's code something happened."""
 
 import linecache
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from torch import fx
 
 from holdall.errors import InputError
 
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n *(.*)')
 
 
@@ -36,7 +37,8 @@ def users_frame(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
     if not found:
         return ""
     code, line = found
-    return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {linecache.getline(code.co_filename, line).strip()}\n'
+    text = linecache.getline(code.co_filename, line).strip()
+    return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {text}\n'
 
 
 def located(stack: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from math import gcd
 from typing import Any, Literal
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 from torch import SymInt
 from torch.utils._sympy import functions
 
@@ -96,10 +96,8 @@ class Symbols:
             match sorted(equation.args, key=lambda side: side.is_Integer):
                 case [remainder, 0] if isinstance(remainder, _REMAINDERS):
                     whole, divisor = map(self._polynomial, remainder.args)
-                    if isinstance(whole, Polynomial) and isinstance(divisor, int):
-                        if self._polynomial(remainder) is None:
-                            parts = self.declare("groups", self.in_example(whole) // divisor)
-                            self.solve(whole - parts * divisor, source)
+                    if whole is not None and isinstance(divisor, int) and _divided(whole, divisor)[1] != 0:
+                        self.solve(whole - self.declare("groups", self.in_example(whole) // divisor) * divisor, source)
                 case [left, right] if (gap := self._polynomial(left - right)) is not None:
                     self.solve(gap, source)
 
@@ -119,11 +117,9 @@ class Symbols:
     def keep(self, guard: Guard) -> None:
         """As a condition, unless it goes without saying."""
         fact, source = guard
-        if fact == sympy.true or (not fact.is_Relational and fact.xreplace(self._constants()) == sympy.true):
+        if fact.xreplace(self._constants()) == sympy.true or _is_plain(fact):
             return
         if fact.has(functions.ToFloat, functions.IntTrueDiv, sympy.Float):
-            if fact.xreplace(self._constants()) == sympy.true or _is_plain(fact):
-                return
             raise CaptureError(f"a graph cannot check the comparison of floats in {source}")
         try:
             gap = self._size(fact.lhs) - self._size(fact.rhs)

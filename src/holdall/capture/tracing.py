@@ -1,11 +1,13 @@
 """Running `torch.export` on a model, with inputs whose sizes are the symbols of our choice."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
@@ -22,6 +24,8 @@ from holdall.capture.translation import is_random
 from holdall.errors import HoldallError
 from holdall.graph import sizes
 from holdall.graph.signature import Array, Form, Jagged
+
+_IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__i(add|sub|mul|truediv|div)__|__setitem__")
 
 
 class Trace(NamedTuple):
@@ -46,11 +50,9 @@ def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
         source = located(users_frame(reversed([*walk_tb(error.__traceback__)])))
         if isinstance(error, GuardOnDataDependentSymNode):
             raise CaptureError(f"a branch or a size depends on the data, in {source}") from error
-        if "is mutated in the forward" in str(error):  # a tensor that no module holds, as in a function's closure
-            raise _side_effect("changes a tensor that it holds", model) from error
         raise CaptureError(f"torch.export cannot trace {source}: {str(error).partition(chr(10))[0]}") from error
     _refuse_side_effects(model, program)
-    return Trace(program, harness.found["result"], harness.found["names"], harness.found["guards"].kept())
+    return Trace(program, harness.found.result, harness.found.names, harness.found.guards.kept())
 
 
 @torch.library.custom_op("holdall::graph_input", mutates_args=())
@@ -61,17 +63,13 @@ def graph_input(slot: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 graph_input.register_fake(lambda slot, shape, dtype: torch.empty(shape, dtype=dtype, device="cpu"))
 
 
+@dataclass(eq=False, repr=False)
 class _Findings:
-    """What the harness learns. `torch.export` would undo any change to a module's own attributes and containers."""
+    """What the harness learns. `torch.export` would undo any change to a module's own attributes."""
 
-    def __init__(self) -> None:
-        self._found: dict[str, Any] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        return self._found[name]
-
-    def note(self, **found: Any) -> None:
-        self._found |= found
+    result: Form = field(init=False)
+    names: dict[sympy.Symbol, str] = field(init=False)
+    guards: Guards = field(init=False)
 
 
 class _Harness(nn.Module):
@@ -103,7 +101,7 @@ class _Harness(nn.Module):
         if versions != [tensor._version for tensor in given]:
             changed = next((slot.name for slot, each in zip(arguments.slots, inputs, strict=True) if each._version), "")
             raise CaptureError(f"the model changes its input {changed} in place: have it change a clone")
-        self.found.note(result=result, names=names, guards=guards)
+        self.found.result, self.found.names, self.found.guards = result, names, guards
         return outputs
 
 
@@ -116,6 +114,9 @@ class _Watcher(TorchFunctionMode):
         self._nodes = get_proxy_mode().tracer.graph.nodes  # type: ignore[union-attr]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _IN_PLACE.fullmatch(getattr(function, "__name__", "")) and args and type(args[0]) in (Tensor, nn.Parameter):
+            # Export stands in only for the tensors of modules that it can see. It would really change this one.
+            raise _side_effect(f"changes a tensor that it holds, in {located(users_frame())}", may_train=True)
         last = next(reversed(self._nodes))
         self._guards.torch_asks = True
         try:
@@ -157,21 +158,21 @@ def _result_form(name: str, value: Any, outputs: list[Tensor]) -> Form:
 
 
 def _refuse_side_effects(model: Callable[..., Any], program: ExportedProgram) -> None:
+    may_train = not isinstance(model, nn.Module) or any(module.training for module in model.modules())
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
-            raise _side_effect(f"changes {str(spec.target).removeprefix('model.')}", model)
+            raise _side_effect(f"changes {str(spec.target).removeprefix('model.')}", may_train=may_train)
     for node in filter(is_random, program.graph.nodes):
-        raise _side_effect(f"draws random numbers, in {source_of(node)}", model)
+        raise _side_effect(f"draws random numbers, in {source_of(node)}", may_train=may_train)
 
 
-def _side_effect(what: str, model: Callable[..., Any]) -> CaptureError:
-    trains = not isinstance(model, nn.Module) or any(module.training for module in model.modules())
-    advice = ": if that is dropout or batch norm in training mode, call .eval() first" if trains else ""
+def _side_effect(what: str, *, may_train: bool) -> CaptureError:
+    advice = ": if that is dropout or batch norm in training mode, call .eval() first" if may_train else ""
     return CaptureError(f"the model {what}, which a compiled model cannot do{advice}")
 
 
 def _refuse_max_norm(program: ExportedProgram) -> None:
     for module in program.graph_module.modules():
-        for node in module.graph.nodes:  # type: ignore[union-attr]
+        for node in module.graph.nodes:
             if node.target in (torch.ops.aten.embedding_renorm_.default, torch.ops.holdall.renormalize_.default):
                 raise CaptureError(f"max_norm changes a table as it is read, in {source_of(node)}: set it to None")

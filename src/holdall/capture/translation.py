@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -24,6 +24,7 @@ _FLOAT_FUNCTIONS = {
     sympy.Add: "add", sympy.Mul: "mul", functions.IntTrueDiv: "div", functions.FloatTrueDiv: "div",
     functions.FloatPow: "pow", functions.OpaqueUnaryFn_sqrt: "sqrt",
 }  # fmt: skip
+_map_nodes: Any = fx.map_arg
 _SETTLED = aten._assert_tensor_metadata.default, aten._assert_scalar.default  # by dtypes and guards
 
 
@@ -60,9 +61,9 @@ class Translation:
         if is_number(node):
             if has_free_unbacked_symbols(value := node.meta["val"]):
                 raise CaptureError("it takes a number out of a tensor, so sizes may depend on the data")
-            if isinstance(value, torch.SymInt | int) and any(map(is_operator, node.users)):
-                if isinstance(size := self._symbols.size(value), int):
-                    self._constants.define(node, size)
+            is_size = isinstance(value, torch.SymInt | int) and any(map(is_operator, node.users))
+            if is_size and isinstance(size := self._symbols.size(value), int):
+                self._constants.define(node, size)
         elif node.op != "call_function" or node in self._inputs or node.target in _SETTLED:
             pass
         elif self._constants.nodes.issuperset(node.all_input_nodes) and not is_random(node):
@@ -118,13 +119,13 @@ class Translation:
 
     def _translated(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
-            parts, number = fx.map_arg(node.args, self._value)
+            parts, number = _map_nodes(node.args, self._value)
             if number >= len(parts):
                 raise CaptureError(f"there is no such operator for result {number} of {node.all_input_nodes[0].target}")
             result = parts[number]
         elif known := _translation_of(node):
-            tables = fx.map_arg(node.args[: known.reads_tables], self._table)
-            args, kwargs = fx.map_arg((node.args[known.reads_tables :], node.kwargs), self._value)
+            tables = _map_nodes(node.args[: known.reads_tables], self._table)
+            args, kwargs = _map_nodes((node.args[known.reads_tables :], node.kwargs), self._value)
             result = known.function(Site(node, self._symbols), *tables, *args, **kwargs)
         else:
             raise CaptureError(_lack(node))

@@ -71,7 +71,8 @@ def lookup(
     parts = []
     for (key, number, pooling, padding), place in zip(plan.features, plan.key_numbers, strict=True):
         table = tables[number]
-        layout = (recipe.formats[number], recipe.widths[number]) if table.dtype == torch.uint8 else _layout(table)
+        quantized = recipe.formats[number] if recipe.formats else None
+        layout = (quantized, recipe.widths[number]) if quantized else _layout(table)
         if pooling == "none":  # each id is a bag, and a padding row is read like any other
             pooling, padding = "sum", NO_PADDING
         feature = Feature(recipe.tables[number], key, *layout, pooling, bool(weights), padding, recipe.skip_bad_ids)

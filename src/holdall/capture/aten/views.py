@@ -92,11 +92,14 @@ def slice_(
 def _start(at: Site, size: Size, start: Size | None, end: Size | None, length: Size, step: int) -> Size:
     if not isinstance(step, int):
         raise CaptureError("its step must be a constant")
-    _position(at, end, size)
     first = _position(at, start, size)
-    # A start before the beginning is moved there. With a step of 1, the length says whether torch did so.
     stop = size if end is None or (isinstance(end, int) and end >= 2**62) else _position(at, end, size)
-    return 0 if at.symbols.in_example(first) < 0 and (step > 1 or length != stop - first or length == 0) else first
+    # A start before the beginning is moved there. With a step of 1, the length says whether torch did so.
+    if at.symbols.in_example(first) < 0 and (step > 1 or length != stop - first or length == 0):
+        first = 0
+    if length == 0:  # an empty slice has no margin to say when it would not be
+        at.symbols.assume(first - min(stop, size, key=at.symbols.in_example), ">=", f"{at.source}, which is empty")
+    return first
 
 
 @translates(aten.select.int)
@@ -129,7 +132,11 @@ def slice_scatter(
     axis = axis_of(x, dim)
     if step != 1:
         raise CaptureError("it cannot assign to a slice with a step")
-    first = _start(at, x.shape[axis], start, end, part.shape[axis], step) if part.shape[axis] != 0 else 0
+    first = _start(at, x.shape[axis], start, end, part.shape[axis], step)
+    return x if part.shape[axis] == 0 else _spliced(x, part, axis, first)
+
+
+def _spliced(x: Tensor, part: Tensor, axis: int, first: Size) -> Tensor:
     stop = first + part.shape[axis]
     return joined([sliced(x, axis, 0, first), cast(part, x.dtype), sliced(x, axis, stop, x.shape[axis] - stop)], axis)
 
@@ -137,7 +144,7 @@ def slice_scatter(
 @translates(aten.select_scatter.default)
 def select_scatter(at: Site, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
     axis = axis_of(x, dim)
-    return slice_scatter(at, x, reshaped(part, replaced(x.shape, axis, 1)), axis, _position(at, index, x.shape[axis]))
+    return _spliced(x, reshaped(part, replaced(x.shape, axis, 1)), axis, _position(at, index, x.shape[axis]))
 
 
 @translates(aten.constant_pad_nd.default)
