@@ -1,15 +1,23 @@
 import json
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from holdall.app.folder import read_folder, write_folder
 from holdall.errors import InputError
+from holdall.graph.stored import folder
+from holdall.graph.stored.folder import write_folder
 
 
 def parts(n):
     return {"same": ({}, {"a": np.zeros(2)}), "part": ({"n": n}, {"a": np.full(3, n)})}
+
+
+def read_folder(path, names, verify=True):
+    return [*folder.read_folder(path, names, verify=verify).values()]
 
 
 def contents(folder):
@@ -29,7 +37,7 @@ def model(tmp_path):
 
 
 def test_a_reader_takes_the_parts_it_knows(model):
-    ((document, arrays),) = read_folder(model, ["part"])
+    ((document, arrays),) = read_folder(model, ["part", "absent"])
     assert (document, arrays["a"].tolist()) == ({"n": 1}, [1, 1, 1])
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors"}
 
@@ -73,6 +81,8 @@ def test_what_is_not_a_model_is_never_replaced(tmp_path, file, out):
     [
         ("part-*.safetensors", lambda content: content[:-1], r"safetensors has \d+ bytes, not"),
         ("part-*.safetensors", lambda content: content[:-1] + b"\1", "does not match its checksum"),
+        ("part-*.safetensors", lambda content: b"", "safetensors has 0 bytes"),
+        ("part-*.json", lambda content: content.replace(b"1", b"2"), "does not match its checksum"),
         ("part-*.json", None, "json is missing"),
         ("manifest.json", lambda content: content[:40], "not valid JSON"),
         ("manifest.json", lambda content: b"[]", "no holdall manifest"),
@@ -94,11 +104,55 @@ def test_a_damaged_file_is_refused_with_its_cause(model, pattern, damage, cause)
     [
         (lambda manifest: manifest.update(version=2), "format version 2, newer than 1; upgrade"),
         (lambda manifest: manifest.update(version="1"), "lacks its version"),
-        (lambda manifest: manifest["parts"].pop("part"), "lists no part"),
-        (lambda manifest: manifest["parts"]["part"]["arrays"].update(file="../other"), "malformed entry"),
+        (lambda manifest: manifest["parts"]["part"].pop("arrays"), "lacks a file of the part"),
+        (lambda manifest: manifest["parts"]["part"]["arrays"].update(file="../other"), "not a plain name"),
     ],
 )
 def test_a_manifest_that_cannot_be_followed_is_refused(model, change, cause):
     edit_manifest(model, change)
     with pytest.raises(InputError, match=cause):
         read_folder(model, ["part"])
+
+
+def test_line_ends_may_change(model):
+    for path in model.glob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert read_folder(model, ["part"])[0][0] == {"n": 1}
+
+
+def test_arrays_are_mapped_on_cache_lines_and_the_safetensors_library_reads_them(tmp_path):
+    dtypes = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
+    shapes = [(), (0, 3), (7,), (4, 16), (3, 5)]
+    random = np.random.default_rng(0)
+    arrays = {f"é {dtype}{shape}": random.integers(0, 99, shape).astype(dtype) for dtype in dtypes for shape in shapes}
+    arrays["turned"] = np.arange(6).reshape(2, 3).T
+    write_folder(tmp_path, {"part": ({}, arrays)})
+    ((_, ours),), theirs = read_folder(tmp_path, ["part"]), safetensors.numpy.load_file(*tmp_path.glob("*.safetensors"))
+    assert ours.keys() == arrays.keys()
+    for name, array in arrays.items():
+        for found in (ours[name], theirs[name]):
+            np.testing.assert_array_equal(found, array, strict=True)
+        assert not ours[name].flags.writeable
+        assert not array.size or ours[name].ctypes.data % 64 == 0
+
+
+def test_neither_saving_nor_loading_copies_an_array(tmp_path):
+    table = np.ones(2**22, np.float32)
+    tracemalloc.start()
+    write_folder(tmp_path, {"part": ({}, {"table": table})})
+    read_folder(tmp_path, ["part"])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < table.nbytes / 16
+
+
+def test_readers_see_whole_models_while_writers_take_turns(model):
+    def write_then_read(n):
+        write_folder(model, parts(n % 3))
+        for _ in range(5):
+            ((document, arrays),) = read_folder(model, ["part"])
+            assert arrays["a"].tolist() == [document["n"]] * 3
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write_then_read, range(40)))
+    assert len(contents(model)) == 5

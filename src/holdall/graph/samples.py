@@ -1,0 +1,91 @@
+"""Made-up inputs for a graph: one id in each bag, drawn evenly from its table.
+
+What an integer input means is guessed from what reads it. A wrong guess is safe, since the model checks every call.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from holdall.graph.ir import Graph, Tensor
+from holdall.graph.ops import Gather, Lookup, Scan
+from holdall.graph.signature import Fields, Form, Items, Jagged, Signature
+from holdall.graph.sizes import Size, evaluate, symbols_in
+
+SEQUENCE_LENGTH = 8  # of an axis that is free and is not the first
+
+
+def batch_symbols(graph: Graph) -> set[str]:
+    return symbols_in(*(size for tensor in graph.inputs for size in tensor.shape[:1]))
+
+
+class Samples:
+    def __init__(self, graph: Graph, signature: Signature, batch: int) -> None:
+        self._graph, self._jagged = graph, _jagged_in(signature.parameters)
+        sizes = _chosen_sizes(graph, self._jagged, batch)
+        self._shapes = {tensor: [max(0, evaluate(size, sizes)) for size in tensor.shape] for tensor in graph.inputs}
+        self._limits: dict[Tensor, dict[str, int]] = {}  # of ids: for each key that they serve, the rows of its table
+        self._offsets: set[Tensor] = set()
+        for node in graph.nodes:
+            if isinstance(node.op, Gather):
+                self._limit(node.inputs[1], "", node.inputs[0].shape[node.op.axis])
+            elif isinstance(node.op, Lookup):
+                for feature, (table, ids, offsets, *_) in node.op.grouped(node.inputs):
+                    self._limit(ids, feature.key, table.shape[0])
+                    if not any(isinstance(each.op, Scan) for each in _upstream(offsets)):  # or else they are lengths
+                        self._offsets |= {*_upstream(offsets)}
+
+    def draw(self, seed: int) -> list[NDArray[Any]]:
+        random = np.random.default_rng(seed)
+        arrays = [self._drawn(tensor, random) for tensor in self._graph.inputs]
+        for form in self._jagged:
+            values, offsets = arrays[form.values], arrays[form.offsets]
+            if not values.ndim or offsets.ndim != 1:
+                continue  # for the model to refuse
+            offsets[:] = np.arange(len(offsets)) * len(values) // max(1, len(offsets) - 1)
+            limits = self._limits.get(self._graph.inputs[form.values], {})
+            for key, ids in zip(form.keys or (), np.array_split(values, len(form.keys or "1")), strict=False):
+                if key in limits:
+                    ids[...] = random.integers(limits[key], size=ids.shape)
+        return arrays
+
+    def _drawn(self, tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
+        array = np.ones(self._shapes[tensor], tensor.dtype)  # a mask that keeps everything, or lengths
+        if array.dtype.kind == "f":
+            array[...] = random.random(array.shape)
+        elif tensor in self._limits:
+            array[...] = random.integers(min(self._limits[tensor].values()), size=array.shape)
+        elif tensor in self._offsets and array.dtype.kind != "b":
+            array.flat[:] = np.arange(array.size)
+        return array
+
+    def _limit(self, ids: Tensor, key: str, rows: Size) -> None:
+        for source in _upstream(ids):
+            if np.dtype(source.dtype).kind in "iu":
+                limits = self._limits.setdefault(source, {})
+                most = min(rows if isinstance(rows, int) else 1, np.iinfo(source.dtype).max)
+                limits[key] = max(1, min(most, limits.get(key, most)))
+
+
+def _chosen_sizes(graph: Graph, jagged: list[Jagged], batch: int) -> dict[str, int]:
+    free = symbols_in(*(size for tensor in graph.inputs for size in tensor.shape))
+    sizes = dict.fromkeys(free, SEQUENCE_LENGTH) | dict.fromkeys(batch_symbols(graph), batch)
+    for form in jagged:
+        values, offsets = (graph.inputs[index].shape[:1] for index in (form.values, form.offsets))
+        for name in symbols_in(*values) - symbols_in(*offsets):
+            sizes[name] = sum(evaluate(size, sizes) - 1 for size in offsets)
+    return sizes
+
+
+def _upstream(tensor: Tensor) -> list[Tensor]:
+    return [output for node in Graph((), (tensor,)).nodes for output in node.outputs]
+
+
+def _jagged_in(form: Form) -> list[Jagged]:
+    match form:
+        case Items(_, forms):
+            return [found for part in forms for found in _jagged_in(part)]
+        case Fields(fields):
+            return [found for _, part in fields for found in _jagged_in(part)]
+    return [form] if isinstance(form, Jagged) else []
