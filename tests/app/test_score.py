@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -6,11 +8,11 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from holdall.app.clicks import LABEL
-from holdall.app.folder import read_folder, write_folder
 from holdall.app.score import Scored, evaluate, predict
 from holdall.app.train import train
 from holdall.data import delimited
 from holdall.errors import InputError
+from holdall.graph.stored.folder import read_folder, write_folder
 from tests.data.files import write
 
 HEADER = "user_id,item_id,topics,device,hour,price\n"
@@ -111,23 +113,51 @@ def test_auc_needs_both_classes(clicks, table, tmp_path):
         evaluate(clicks / "model", write(tmp_path / "a.csv", table.filter(pc.field(LABEL) == 1)))
 
 
+def parts_of(model, *names):
+    """Copies, which a test may change."""
+    parts = read_folder(model, names, verify=False).items()
+    return {
+        name: (document, {key: array.copy() for key, array in arrays.items()}) for name, (document, arrays) in parts
+    }
+
+
+def test_a_model_with_no_graph_is_compiled_from_its_weights(clicks, tmp_path):
+    write_folder(tmp_path, parts_of(clicks / "model", "encoding", "weights"))
+    assert evaluate(tmp_path, clicks / "test.csv") == evaluate(clicks / "model", clicks / "test.csv")
+
+
+def test_scoring_needs_no_float_weights(clicks, tmp_path):
+    model = shutil.copytree(clicks / "model", tmp_path / "model", ignore=shutil.ignore_patterns("weights-*"))
+    assert evaluate(model, clicks / "test.csv") == evaluate(clicks / "model", clicks / "test.csv")
+
+
+def test_a_model_with_no_encoding_cannot_score_a_file(clicks, tmp_path):
+    write_folder(tmp_path, parts_of(clicks / "model", "graph"))
+    with pytest.raises(InputError, match=r"has no encoding.*holdall\.load"):
+        evaluate(tmp_path, clicks / "test.csv")
+
+
 TABLE = "sparse_arch.embedding_bag_collection.embedding_bags.t0.weight"
-MALFORMED = {
-    "hashed by": lambda encoding, keys, network, weights: encoding["hash"].update(version=2),
-    "lacks its label": lambda encoding, keys, network, weights: encoding.update(features=[]),
-    "know the feature": lambda encoding, keys, network, weights: encoding["features"][0].update(kind="time"),
-    "t0.keys is missing": lambda encoding, keys, network, weights: keys.pop("t0.keys"),
-    "increasing": lambda encoding, keys, network, weights: keys["t0.keys"].put(0, 2**63 - 1),
-    "know the architecture": lambda encoding, keys, network, weights: network.update(over_layers=[64, 2]),
-    "finite": lambda encoding, keys, network, weights: weights[TABLE].put(0, np.nan),
-    "do not fit": lambda encoding, keys, network, weights: weights.update({TABLE: weights[TABLE][:1]}),
-}
+MALFORMED = [
+    ("graph", "hashed by", lambda encoding, keys, *_: encoding["hash"].update(version=2)),
+    ("graph", "lacks its label", lambda encoding, keys, *_: encoding.update(features=[])),
+    ("graph", "know the feature", lambda encoding, keys, *_: encoding["features"][0].update(kind="time")),
+    ("graph", "t0.keys is missing", lambda encoding, keys, *_: keys.pop("t0.keys")),
+    ("graph", "increasing", lambda encoding, keys, *_: keys["t0.keys"].put(0, 2**63 - 1)),
+    ("graph", "do not fit", lambda encoding, keys, *_: keys.update({"t0.keys": keys["t0.keys"][1:]})),
+    ("graph", "do not fit", lambda encoding, keys, *_: encoding["features"].reverse()),
+    ("graph", "do not fit", lambda encoding, keys, *_: encoding["features"].pop()),
+    ("graph", "finite", lambda _, __, graph, arrays: next(a for n, a in arrays.items() if "t0" in n).fill(np.nan)),
+    ("weights", "know the architecture", lambda _, __, network, weights: network.update(over_layers=[64, 2])),
+    ("weights", "do not fit", lambda _, __, network, weights: weights.update({TABLE: weights[TABLE][:1]})),
+    ("encoding", "neither a graph", lambda *_: None),
+]
 
 
-@pytest.mark.parametrize("cause", MALFORMED)
-def test_a_model_whose_parts_make_no_sense_is_refused(clicks, tmp_path, cause):
-    encoding, weights = read_folder(clicks / "model", ["encoding", "weights"])
-    MALFORMED[cause](*encoding, *weights)
-    write_folder(tmp_path, {"encoding": encoding, "weights": weights})
+@pytest.mark.parametrize(("part", "cause", "damage"), MALFORMED)
+def test_a_model_whose_parts_make_no_sense_is_refused(clicks, tmp_path, part, cause, damage):
+    parts = parts_of(clicks / "model", "encoding", part)
+    damage(*parts["encoding"], *parts[part])
+    write_folder(tmp_path, parts)
     with pytest.raises(InputError, match=f"not a usable model: .*{cause}"):
         evaluate(tmp_path, clicks / "test.csv")

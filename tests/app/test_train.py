@@ -7,10 +7,14 @@ import torch
 
 from holdall.app.clicks import LABEL
 from holdall.app.fit import calibration
-from holdall.app.metrics import probabilities
+from holdall.app.metrics import Metrics, probabilities
+from holdall.app.network import Network
+from holdall.app.saved import TrainedModel
 from holdall.app.score import evaluate, predict
 from holdall.app.train import train
 from holdall.errors import InputError
+from holdall.graph.stored.folder import read_folder
+from holdall.graph.tables import tables_of
 from tests.data.files import write
 
 SHARED = Path(__file__).parents[2] / "../shared/data"
@@ -30,21 +34,47 @@ def trained_on_half(tmp_path, columns):
     return evaluate(tmp_path / "model", write(tmp_path / "test.csv", second))[0]
 
 
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "label", "drop", "logloss"), [("bank", "y", ["duration"], 0.305), ("movielens", "liked", [], 0.57)]
+@pytest.fixture(
+    scope="module", params=[("bank", "y", ["duration"], 0.305), ("movielens", "liked", [], 0.57)], ids=lambda p: p[0]
 )
-def test_public_data_sets(tmp_path, name, label, drop, logloss):
-    train(SHARED / name / "train.csv", label=label, drop=drop, out=tmp_path)
-    metrics, _ = evaluate(tmp_path, SHARED / name / "test.csv")
+def public(request, tmp_path_factory):
+    """A model of a public data set, the file to test it on, and the log loss that it must reach."""
+    (name, label, drop, logloss), model = request.param, tmp_path_factory.mktemp("model")
+    train(SHARED / name / "train.csv", label=label, drop=drop, out=model)
+    return model, SHARED / name / "test.csv", logloss
+
+
+@needs_shared
+def test_public_data_sets(public):
+    model, data, logloss = public
+    metrics, _ = evaluate(model, data)
     assert metrics.auc >= 0.77
     assert metrics.logloss <= logloss
 
 
 @needs_shared
+def test_int8_tables_cost_at_most_a_thousandth_of_auc(public, tmp_path):
+    model, data, _ = public
+    weights = read_folder(model, ["weights"], verify=False)["weights"]
+    small = Network.from_stored(TrainedModel.load(model).encoding, weights).compiled("int8")
+    small.save(tmp_path, None)
+    assert {table.format for table in tables_of(small.model._graph)} == {"int8"}
+    assert evaluate(tmp_path, data)[0].auc >= evaluate(model, data)[0].auc - 0.001
+
+
+def test_the_held_out_figures_are_those_of_the_saved_model(tmp_path):
+    x, prepared = np.random.default_rng(0).normal(size=200), []
+    data = write(tmp_path / "a.csv", {"x": x, "y": x > 0})
+    fitted = train(data, label="y", out=tmp_path / "model", quantize="int2", on_prepared=prepared.append)
+    rows = np.flatnonzero(prepared[0].held_out)
+    logits = TrainedModel.load(tmp_path / "model").logits(prepared[0].examples.take(rows))
+    assert fitted.verdict.held_out == Metrics.of(logits, prepared[0].labels[rows])
+
+
+@needs_shared
 def test_rare_clicks_give_small_scores_and_no_gain(tmp_path):
     data = SHARED / "open-bandit/bts_men.csv.gz"
-    assert train(data, label="click", out=tmp_path / "model").useless
+    assert train(data, label="click", out=tmp_path / "model").verdict.useless
     assert scores(tmp_path / "model", data, tmp_path).mean() == pytest.approx(69 / 10_000, rel=0.2)
 
 

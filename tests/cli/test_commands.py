@@ -2,43 +2,21 @@ import json
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import holdall
-from holdall.cli import commands, main, progress
+from holdall.cli import commands, progress
+from tests.cli.conftest import ODD_NAME
 from tests.data.files import write
-
-ODD_NAME = "[/bold] :smile: a.b"
-
-
-@pytest.fixture
-def holdall_command(capsys, tmp_path, monkeypatch):
-    """Runs a command in a folder that holds data.csv."""
-    random = np.random.default_rng(0)
-    x = random.normal(size=400)
-    columns = {"x": x, ODD_NAME: random.choice(["[red]", "\x1b[2J"], 400), "a,b": x, "c": x, "d": x}
-    write(tmp_path / "data.csv", columns | {"y": x + random.normal(size=400) > 0})
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "120")
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(arguments)
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=stopped.value.code, out=out, err=err)
-
-    return run
-
 
 TRAIN = ("train", "data.csv", "--label", "y", "--out", "model")
 
 
 def test_train_evaluate_predict(holdall_command, tmp_path):
     trained = holdall_command(*TRAIN, "--drop", '"a,b",c', "--drop", "d")
-    assert (trained.code, trained.out.count("named in --drop")) == (0, 3)
+    assert (trained.code, trained.err, trained.out.count("named in --drop")) == (0, "", 3)
     assert ODD_NAME in trained.out
     assert "\x1b" not in trained.out + trained.err
 
@@ -53,8 +31,22 @@ def test_train_evaluate_predict(holdall_command, tmp_path):
     assert len((tmp_path / "scores.csv").read_text().splitlines()) == 401
 
 
-def test_json_stays_pure_beside_a_progress_bar_and_a_warning(holdall_command, tmp_path, monkeypatch):
-    holdall_command(*TRAIN)
+def test_scoring_needs_no_torch(holdall_command, without_torch, trained, tmp_path):
+    assert without_torch("evaluate model data.csv").out == holdall_command("evaluate", "model", "data.csv").out
+    without_torch("predict model data.csv --out a.csv")
+    holdall_command("predict", "model", "data.csv", "--out", "b.csv")
+    assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()
+
+
+def test_a_quantized_model_replaces_a_float_one_and_keeps_no_floats(holdall_command, trained):
+    assert holdall_command(*TRAIN, "--quantize", "int3").code == 2
+    assert holdall_command(*TRAIN, "--quantize", "int4").code == 0
+    assert {path.name.split("-")[0] for path in trained.iterdir()} == {"manifest.json", "encoding", "graph"}
+    assert "mean of int4 t0" in str(holdall.load(trained))
+    assert json.loads(holdall_command("evaluate", "model", "data.csv", "--json").out)["auc"] > 0.75
+
+
+def test_json_stays_pure_beside_a_progress_bar_and_a_warning(holdall_command, trained, tmp_path, monkeypatch):
     write(tmp_path / "new.csv", (tmp_path / "data.csv").read_text().replace("[red]", "a").replace("[2J", "b"))
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -64,9 +56,9 @@ def test_json_stays_pure_beside_a_progress_bar_and_a_warning(holdall_command, tm
     assert f"100% of the ids in column {ODD_NAME!r} are unknown" in result.err
 
 
-def test_progress_in_a_log_is_plain_lines(holdall_command, monkeypatch):
+def test_progress_in_a_log_is_plain_lines(holdall_command, trained, monkeypatch):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    assert "\nReading: 100%\n" in holdall_command(*TRAIN).err
+    assert "Scoring: 100%\n" in holdall_command("evaluate", "model", "data.csv").err
 
 
 def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, tmp_path):
@@ -93,8 +85,7 @@ def test_a_model_of_noise_gets_a_warning(holdall_command, tmp_path, seed):
 
 
 @pytest.mark.parametrize("command", ["evaluate model new.csv", "predict model new.csv --out scores.csv"])
-def test_numbers_unlike_those_of_training_get_a_warning(holdall_command, tmp_path, command):
-    assert holdall_command(*TRAIN).err == ""
+def test_numbers_unlike_those_of_training_get_a_warning(holdall_command, trained, tmp_path, command):
     columns = {"x": ["NA"] * 40, "c": [-99, 99, None, None] * 10, "d": [0, 0, 99, None] * 10, "a,b": [0] * 40}
     write(tmp_path / "new.csv", columns | {ODD_NAME: ["[red]"] * 40, "y": [0, 1] * 20})
     missing, outside = holdall_command(*command.split()).err.splitlines()
@@ -113,6 +104,9 @@ def test_numbers_unlike_those_of_training_get_a_warning(holdall_command, tmp_pat
         (f"train {'x' * 300} --label y --out model", "too long"),
         ("evaluate model data.csv --json", "model does not exist"),
         ("predict data.csv model --out scores.csv", "data.csv has no holdall manifest.json"),
+        ("inspect .", ". has no holdall manifest.json"),
+        ("warm model", "model does not exist"),
+        ("export model --format c --out bundle", "model does not exist"),
         ("demo --out .", "not an empty folder"),
     ],
 )
@@ -137,8 +131,7 @@ def test_version(holdall_command):
         ("predict model absent.csv --out scores.csv", 1),
     ],
 )
-def test_help_and_mistakes_do_not_wait_for_torch(holdall_command, arguments, code):
-    holdall_command(*TRAIN)
+def test_help_and_mistakes_do_not_wait_for_torch(holdall_command, trained, arguments, code):
     command = [sys.executable, "-X", "importtime", "-m", "holdall", *arguments.split()]
     result = subprocess.run(command, capture_output=True, text=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

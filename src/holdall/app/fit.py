@@ -3,17 +3,14 @@
 import copy
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from holdall.app.metrics import Labels, Logits, Metrics, base_logit, log_loss
-from holdall.app.network import Network
-from holdall.app.saved import Architecture, SavedModel
-from holdall.app.verdict import SUSPICIOUS_AUC, beats_base_rate, telltale_columns
+from holdall.app.metrics import Labels, Logits, base_logit, log_loss
+from holdall.app.network import Architecture, Network
 from holdall.data import Progress, TrainingData
 from holdall.errors import HoldallError
 from holdall.optim import RowWiseAdagrad
@@ -35,24 +32,8 @@ MIN_STEPS = 1_000
 SLOPE_PRIOR = 2.0  # how hard calibration holds the slope at 1; it matters only where few rows are held out
 
 
-@dataclass(frozen=True)
-class Fitted:
-    model: SavedModel
-    held_out: Metrics
-    base_logloss: float  # on the held-out rows, of always answering the share of positives
-    best_epoch: float
-    telltales: list[str]  # columns that each give the label away
-
-    @property
-    def useless(self) -> bool:
-        return not beats_base_rate(self.held_out, self.base_logloss)
-
-    @property
-    def suspicious(self) -> bool:
-        return self.held_out.auc >= SUSPICIOUS_AUC
-
-
-def fit(data: TrainingData, *, seed: int, progress: Progress) -> Fitted:
+def fit(data: TrainingData, *, seed: int, progress: Progress) -> tuple[Network, float]:
+    """The best network, and the epoch that it is from."""
     rows = np.flatnonzero(~data.held_out)
     held_examples, held_labels = data.examples.take(np.flatnonzero(data.held_out)), data.labels[data.held_out]
     with torch.random.fork_rng(devices=[]):
@@ -88,13 +69,7 @@ def fit(data: TrainingData, *, seed: int, progress: Progress) -> Fitted:
 
     averaged.load(best_weights)
     averaged.rescale(*calibration(averaged.logits(held_examples), held_labels))
-    return Fitted(
-        SavedModel(data.encoding, ARCHITECTURE, averaged.weights()),
-        Metrics.of(averaged.logits(held_examples), held_labels),
-        log_loss(np.full(len(held_labels), base_logit(held_labels)), held_labels),
-        best_step / epoch_steps,
-        telltale_columns(data),
-    )
+    return averaged, best_step / epoch_steps
 
 
 def calibration(logits: Logits, labels: Labels) -> tuple[float, float]:

@@ -1,21 +1,43 @@
 """The torch model behind the commands, and how encoded examples go through it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from holdall.app.saved import Architecture
+from holdall.app.metrics import Logits
+from holdall.app.saved import TrainedModel, in_batches
 from holdall.data import Encoding, Examples
+from holdall.graph.model import Model
+from holdall.graph.stored.folder import Part
 from holdall.jagged import KeyedJaggedTensor
 from holdall.models import DLRM
-from holdall.nn import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
+from holdall.nn import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType, quantize
 
 # DLRM sees a table only through dot products. Rows that start around a common vector, not around zero, make each
 # product linear in either row at first, so single effects are learned before there are rows enough for pairs.
 FIRST_VALUES = (0.0, 0.1)
-SCORED_FLOATS = 1 << 22  # a scoring batch's widest activation; more would fall out of the CPU's caches
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A DLRM's sizes, apart from those that follow from the encoding."""
+
+    embedding_dim: int
+    dense_layers: list[int]  # the last is embedding_dim
+    over_layers: list[int]  # the last is 1
+
+    @classmethod
+    def from_stored(cls, document: Any) -> Self:
+        match document:
+            case {"model": "dlrm", "embedding_dim": width, "dense_layers": [*dense], "over_layers": [*over]}:
+                positive = all(isinstance(size, int) and size > 0 for size in (width, *dense, *over))
+                if positive and dense[-1:] == [width] and over[-1:] == [1]:
+                    return cls(width, dense, over)
+        raise ValueError(f"this holdall does not know the architecture {document}")
 
 
 class Network:
@@ -34,22 +56,35 @@ class Network:
         self.model = DLRM(
             EmbeddingBagCollection(tables), encoding.dense_width, architecture.dense_layers, architecture.over_layers
         )
-        self._keys = list(encoding.features)
-        vectors = len(tables) + 1
-        self._scored_rows = max(1, SCORED_FLOATS // (vectors * max(vectors, architecture.embedding_dim)))
+        self._encoding, self._architecture = encoding, architecture
 
     def __call__(self, examples: Examples) -> torch.Tensor:
         """Logits [rows]."""
-        values, offsets = torch.from_numpy(examples.values), torch.from_numpy(examples.offsets)
-        ids = KeyedJaggedTensor(keys=self._keys, values=values, offsets=offsets)
-        logits: torch.Tensor = self.model(torch.from_numpy(examples.dense), ids)
+        logits: torch.Tensor = self.model(*self._arguments(examples))
         return logits.squeeze(1)
 
     @torch.no_grad()
-    def logits(self, examples: Examples) -> NDArray[np.float32]:
-        """Logits [rows] for any number of rows, in bounded memory."""
-        batches = np.split(np.arange(len(examples)), range(self._scored_rows, len(examples), self._scored_rows))
-        return np.concatenate([self(examples.take(rows)).numpy() for rows in batches])
+    def logits(self, examples: Examples) -> Logits:
+        return in_batches(lambda some: self(some).numpy(), examples)
+
+    def compiled(
+        self, tables: str | None = None, dense: str = "fp32", calibration: Iterable[Examples] = ()
+    ) -> TrainedModel:
+        """With its tables quantized to the format `tables`. The other two are as for `holdall.compile`."""
+        from holdall.capture import compile
+
+        rows = 2  # the tracer would take a size of 0 or 1 for a fixed one
+        bags = rows * len(self._encoding.features)
+        example = Examples(
+            np.zeros((rows, self._encoding.dense_width), np.float32), np.zeros(bags, np.int32), np.arange(bags + 1)
+        )
+        model = compile(
+            quantize(self.model, tables) if tables else self.model,
+            self._arguments(example),
+            dense=dense,
+            calibration=[*map(self._arguments, calibration)] or None,
+        )
+        return TrainedModel(self._encoding, Model(model._graph, model._signature))
 
     @torch.no_grad()
     def rescale(self, slope: float, shift: float) -> None:
@@ -59,7 +94,25 @@ class Network:
 
     def weights(self) -> dict[str, NDArray[np.float32]]:
         """A copy of the state_dict."""
-        return {name: tensor.numpy().copy() for name, tensor in self.model.state_dict().items()}
+        return {name: array.copy() for name, array in self.to_stored()[1].items()}
 
     def load(self, weights: Mapping[str, NDArray[np.float32]]) -> None:
-        self.model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+        self.model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+    def to_stored(self) -> Part:
+        """Its arrays are views of the weights."""
+        arrays = {name: tensor.numpy() for name, tensor in self.model.state_dict().items()}
+        return {"model": "dlrm", **asdict(self._architecture)}, arrays
+
+    @classmethod
+    def from_stored(cls, encoding: Encoding, part: Part) -> Self:
+        network = cls(encoding, Architecture.from_stored(part[0]))
+        try:
+            network.load(part[1])
+        except RuntimeError as error:
+            raise ValueError(f"its weights do not fit its encoding and architecture ({error})") from None
+        return network
+
+    def _arguments(self, examples: Examples) -> tuple[torch.Tensor, KeyedJaggedTensor]:
+        dense, values, offsets = map(torch.from_numpy, (examples.dense, examples.values, examples.offsets))
+        return dense, KeyedJaggedTensor(keys=[*self._encoding.features], values=values, offsets=offsets)

@@ -1,52 +1,84 @@
-"""A trained model as plain data: the parts that go into its folder."""
+"""A trained model, and the parts of its folder that scoring needs."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from holdall.app.folder import damaged, read_folder, write_folder
-from holdall.data import Encoding
+from holdall.app.metrics import Logits
+from holdall.data import Encoding, Examples
+from holdall.errors import InputError
+from holdall.graph.model import Model
+from holdall.graph.signature import Array, Fields, Jagged
+from holdall.graph.stored.folder import Part, read_folder, write_folder
+from holdall.graph.stored.graphs import from_part, to_part
+from holdall.graph.stored.manifest import examining
+from holdall.graph.tables import tables_of
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """A DLRM's sizes, apart from those that follow from the encoding."""
-
-    embedding_dim: int
-    dense_layers: list[int]  # the last is embedding_dim
-    over_layers: list[int]  # the last is 1
-
-    @classmethod
-    def from_stored(cls, document: Any) -> Self:
-        match document:
-            case {"model": "dlrm", "embedding_dim": width, "dense_layers": [*dense], "over_layers": [*over]}:
-                positive = all(isinstance(size, int) and size > 0 for size in (width, *dense, *over))
-                if positive and dense[-1:] == [width] and over[-1:] == [1]:
-                    return cls(width, dense, over)
-        raise ValueError(f"this holdall does not know the architecture {document}")
+SCORED_BAGS = 1 << 16  # in one call; the activations of more would fall out of the CPU's caches
 
 
 @dataclass(frozen=True)
-class SavedModel:
+class TrainedModel:
+    """An encoding, and a compiled model that takes what it gives."""
+
     encoding: Encoding
-    architecture: Architecture
-    weights: Mapping[str, NDArray[np.float32]]  # by state_dict key
+    model: Model
 
-    def save(self, path: Path) -> None:
-        described = {"model": "dlrm", **asdict(self.architecture)}
-        write_folder(path, {"encoding": self.encoding.to_stored(), "weights": (described, self.weights)})
+    def __post_init__(self) -> None:
+        graph, signature, features = self.model._graph, self.model._signature, self.encoding.features
+        match signature.parameters, signature.result:
+            case Fields([(_, Array(dense)), (_, Jagged(weights=None, keys=keys))]), Array(logits) if keys:
+                shapes = graph.inputs[dense].shape[1:], graph.outputs[logits].shape[1:]
+                fits = keys == (*features,) and shapes == ((self.encoding.dense_width,), (1,))
+            case _:
+                fits = False
+        rows = {(key, table.rows) for table in tables_of(graph) for key in table.keys}
+        if not fits or rows != {(key, feature.table_rows) for key, feature in features.items()}:
+            raise ValueError("its graph and its encoding do not fit each other; train it again")
+
+    def logits(self, examples: Examples) -> Logits:
+        def score(some: Examples) -> Logits:
+            return self.model(some.dense, {"values": some.values, "offsets": some.offsets})[:, 0]  # type: ignore[no-any-return]
+
+        return in_batches(score, examples)
+
+    def save(self, path: Path, weights: Part | None) -> None:
+        parts = {"encoding": self.encoding.to_stored(), "graph": to_part(self.model._graph, self.model._signature)}
+        write_folder(path, parts | ({"weights": weights} if weights else {}))
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        encoding, (described, weights) = read_folder(path, ["encoding", "weights"])
-        for name, array in weights.items():
-            if array.dtype != np.float32 or not np.isfinite(array).all():
-                raise damaged(path, f"{name} does not hold finite float32 values")
-        try:
-            return cls(Encoding.from_stored(*encoding), Architecture.from_stored(described), weights)
-        except ValueError as error:
-            raise damaged(path, error) from None
+        model, encoding = open_model(path)
+        if not encoding:
+            raise InputError(
+                f"{path} has no encoding, which says how a file's columns become its inputs; only `holdall train` "
+                "writes one. Call this model from Python, through `holdall.load`"
+            )
+        with examining(path):
+            return cls(encoding, model)
+
+
+def open_model(path: Path) -> tuple[Model, Encoding | None]:
+    """Any saved model, checked against its checksums."""
+    parts = read_folder(path, ["encoding", "graph"], verify=True)
+    if "graph" not in parts:
+        parts = read_folder(path, ["encoding", "weights"], verify=True)
+    with examining(path):
+        encoding = Encoding.from_stored(*parts["encoding"]) if "encoding" in parts else None
+        if "graph" in parts:
+            return from_part(parts["graph"]), encoding
+        if not encoding or "weights" not in parts:
+            raise ValueError("it has neither a graph nor what one is made from")
+        from holdall.app.network import Network
+
+        return Network.from_stored(encoding, parts["weights"]).compiled().model, encoding
+
+
+def in_batches(score: Callable[[Examples], Logits], examples: Examples) -> Logits:
+    """Logits [rows] for any number of rows, in bounded memory."""
+    step = max(1, SCORED_BAGS * len(examples) // (len(examples.offsets) - 1))
+    batches = np.split(np.arange(len(examples)), range(step, len(examples), step))
+    return np.concatenate([score(examples.take(rows)) for rows in batches])

@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
-from holdall.app.atomic import replacing, require_writable
-from holdall.app.folder import damaged
 from holdall.app.metrics import Logits, Metrics, probabilities
-from holdall.app.saved import SavedModel
+from holdall.app.saved import TrainedModel
 from holdall.data import Batch, Examples, LabelReader, Progress, open_source, require_both_classes
 from holdall.errors import InputError
+from holdall.graph.stored.atomic import replacing, require_writable
 
 NEARLY_ALL = 0.9  # rare ids and outliers seldom get this far; ids spelled another way and other units do
 
@@ -46,21 +45,13 @@ class Scorer:
     """A saved model and a file that has the columns it needs."""
 
     def __init__(self, model: Path, data: Path, *, labelled: bool) -> None:
-        saved = SavedModel.load(model)
-        self.encoding = saved.encoding
+        self._path, self._model = model, TrainedModel.load(model)
+        self.encoding = self._model.encoding
         self.source = open_source(data)
         self._columns = self.encoding.columns + ([self.encoding.label] if labelled else [])
         self.source.require(self._columns)
         self._rows = 0
         self._unseen, self._missing, self._outside = _Tally(), _Tally(), _Tally()
-
-        from holdall.app.network import Network
-
-        try:
-            self._network = Network(saved.encoding, saved.architecture)
-            self._network.load(saved.weights)
-        except (RuntimeError, KeyError, ValueError) as error:
-            raise damaged(model, f"its weights do not fit its encoding and architecture ({error})") from None
 
     def logits(self, progress: Progress) -> Iterator[tuple[Batch, Logits]]:
         for batch in self.source.batches(self._columns):
@@ -72,7 +63,10 @@ class Scorer:
                 else:
                     self._unseen.add(feature.column, cells.unseen, len(cells.values) + cells.unseen)
             self._rows += len(batch)
-            yield batch, self._network.logits(Examples.join(encoded))
+            logits = self._model.logits(Examples.join(encoded))
+            if not np.isfinite(logits).all():
+                raise InputError(f"{self._path} is not a usable model: its scores are not finite; train it again")
+            yield batch, logits
             progress("Scoring", batch.done)
 
     def summary(self) -> Scored:

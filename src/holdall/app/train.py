@@ -1,17 +1,23 @@
 """The training job: a file in, a saved model out."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from holdall.app.folder import require_replaceable
+from holdall.app.saved import TrainedModel
+from holdall.app.verdict import Verdict
 from holdall.data import Progress, TrainingData, open_source, prepare
 from holdall.errors import InputError
-
-if TYPE_CHECKING:
-    from holdall.app.fit import Fitted
+from holdall.graph.stored.folder import require_replaceable
 
 MAX_FEATURES = 500  # DLRM multiplies every pair; past this a step takes gigabytes
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: TrainedModel
+    best_epoch: float
+    verdict: Verdict  # of the model as it is saved
 
 
 def train(
@@ -21,9 +27,10 @@ def train(
     out: Path,
     drop: Sequence[str] = (),
     seed: int = 0,
+    quantize: str | None = None,
     progress: Progress = lambda *_: None,
     on_prepared: Callable[[TrainingData], None] = lambda _: None,
-) -> "Fitted":
+) -> Fitted:
     """Train on `data` and save to `out`. `on_prepared` hears what became of each column before training starts."""
     source = open_source(data)
     require_replaceable(out)
@@ -35,6 +42,9 @@ def train(
     progress("Starting", 0.0)
     from holdall.app.fit import fit
 
-    fitted = fit(prepared, seed=seed, progress=progress)
-    fitted.model.save(out)
+    network, best_epoch = fit(prepared, seed=seed, progress=progress)
+    progress("Compiling", 0.0)
+    model = network.compiled(quantize)
+    fitted = Fitted(model, best_epoch, Verdict.of(model.logits, prepared))
+    model.save(out, None if quantize else network.to_stored())  # float weights would undo what quantizing is for
     return fitted

@@ -1,9 +1,13 @@
 """Whether a model's held-out figures are too poor to use, or too good to believe."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
 import numpy as np
 
-from holdall.app.metrics import Metrics, auc
-from holdall.data import TrainingData
+from holdall.app.metrics import Logits, Metrics, auc, base_logit, log_loss
+from holdall.data import Examples, TrainingData
 
 # The held-out rows choose and calibrate the weights, so even noise gains a little on them. This many nats in all make
 # their labels 20 times likelier; more would also doubt weak models that are real.
@@ -11,8 +15,25 @@ CHANCE_GAIN = 3.0
 SUSPICIOUS_AUC = 0.999
 
 
-def beats_base_rate(held_out: Metrics, base_logloss: float) -> bool:
-    return (base_logloss - held_out.logloss) * held_out.rows > CHANCE_GAIN
+@dataclass(frozen=True)
+class Verdict:
+    held_out: Metrics
+    base_logloss: float  # on the held-out rows, of always answering the share of positives
+    telltales: list[str]  # columns that each give the label away
+
+    @classmethod
+    def of(cls, score: Callable[[Examples], Logits], data: TrainingData) -> Self:
+        logits, labels = score(data.examples.take(np.flatnonzero(data.held_out))), data.labels[data.held_out]
+        base_logloss = log_loss(np.full(len(labels), base_logit(labels)), labels)
+        return cls(Metrics.of(logits, labels), base_logloss, telltale_columns(data))
+
+    @property
+    def useless(self) -> bool:
+        return (self.base_logloss - self.held_out.logloss) * self.held_out.rows <= CHANCE_GAIN
+
+    @property
+    def suspicious(self) -> bool:
+        return self.held_out.auc >= SUSPICIOUS_AUC
 
 
 def telltale_columns(data: TrainingData) -> list[str]:

@@ -4,6 +4,7 @@ import csv
 import json
 from contextlib import nullcontext
 from dataclasses import asdict
+from enum import StrEnum, auto
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -25,7 +26,21 @@ app = typer.Typer(
 )
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, TSV or Parquet file with named columns.")]
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `holdall train` wrote.")]
+Trained = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `holdall train` wrote.")]
+Saved = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `holdall train` or `save` wrote.")]
+
+
+class TableFormat(StrEnum):
+    INT8 = auto()
+    INT4 = auto()
+    INT2 = auto()
+    FP8 = auto()
+    FP16 = auto()
+
+
+class ExportFormat(StrEnum):
+    C = auto()
+    ONNX = auto()
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,6 +65,7 @@ def train(
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to save the model in.")],
     drop: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to leave out.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats a run.")] = 0,
+    quantize: Annotated[TableFormat | None, typer.Option(help="Save the tables so, and no float weights.")] = None,
 ) -> None:
     """Train a model to predict one column from the others."""
     from holdall.app.train import train
@@ -62,6 +78,7 @@ def train(
             out=out,
             drop=dropped,
             seed=seed,
+            quantize=quantize.value if quantize else None,
             progress=bar,
             on_prepared=bar.above(display.show_columns),
         )
@@ -71,7 +88,7 @@ def train(
 
 @app.command()
 def evaluate(
-    model: Model,
+    model: Trained,
     data: Data,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")] = False,
 ) -> None:
@@ -89,7 +106,7 @@ def evaluate(
 
 @app.command()
 def predict(
-    model: Model,
+    model: Trained,
     data: Data,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file to write, with one column: score.")],
 ) -> None:
@@ -100,6 +117,57 @@ def predict(
         scored = predict(model, data, out=out, progress=bar)
     display.warn_of_unfamiliar(scored)
     display.say(f"Wrote {scored.rows:,} scores to {out}")
+
+
+@app.command()
+def inspect(
+    model: Saved,
+    batch: Annotated[
+        int | None, typer.Option(min=1, max=2**20, metavar="N", help="The batch size to time; 64 by default.")
+    ] = None,
+) -> None:
+    """Show a model's tables, sizes and graph, and the time that each node takes."""
+    from holdall.app.inspect import inspect
+    from holdall.cli.inspection import show_inspection
+
+    show_inspection(inspect(model, batch))
+
+
+@app.command()
+def warm(model: Saved) -> None:
+    """Compile a model's kernels into the cache, so that a deployment starts at once."""
+    from holdall.app.warm import warm
+
+    display.say(f"The kernels of {model} for this CPU are in {warm(model)}")
+
+
+@app.command()
+def export(
+    model: Saved,
+    format: Annotated[ExportFormat, typer.Option(help="An object file, a header and the weights; or an ONNX graph.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The folder to write for c, or the file for onnx.")],
+    cpu: Annotated[str | None, typer.Option(metavar="NAME", help="For c: the CPU; this one by default.")] = None,
+    name: Annotated[str | None, typer.Option(metavar="PREFIX", help="For c: what its names start with.")] = None,
+) -> None:
+    """Write a model for a program that has no Python."""
+    from holdall.app.saved import open_model
+
+    given = {option: value for option, value in {"cpu": cpu, "name": name}.items() if value is not None}
+    if given and format is not ExportFormat.C:
+        raise typer.BadParameter(f"it is for --format c, and means nothing to {format}", param_hint=f"--{min(given)}")
+    compiled, encoding = open_model(model)
+    if format is ExportFormat.C:
+        from holdall.graph.export.c import export_c
+
+        written = export_c(compiled, out, **given)
+    else:
+        from holdall.graph.export.onnx import export_onnx
+
+        written = export_onnx(compiled, out)
+    for path in written:
+        display.say(f"Wrote {path}")
+    if encoding:
+        display.warn("the export takes encoded rows and gives logits; the encoding of columns is not part of it")
 
 
 @app.command()

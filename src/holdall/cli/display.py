@@ -10,36 +10,40 @@ from rich.console import Console
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from holdall.app.fit import Fitted
     from holdall.app.metrics import Metrics
     from holdall.app.score import Scored
+    from holdall.app.train import Fitted
     from holdall.data import TrainingData
 
 
 def say(text: str, style: str | None = None) -> None:
-    _console().print(text, style=style, soft_wrap=True)
+    console().print(text, style=style, soft_wrap=True)
 
 
 def warn(text: str) -> None:
-    _console(stderr=True).print(f"warning: {text}", style="yellow", soft_wrap=True)
+    console(stderr=True).print(f"warning: {text}", style="yellow", soft_wrap=True)
 
 
 def show_command(*arguments: object) -> None:
     say(f"\n$ holdall {shlex.join(map(str, arguments))}", style="bold")
 
 
+def new_table(*headers: Column | str) -> Table:
+    return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
 def show_columns(data: TrainingData) -> None:
     headers = (Column("column", overflow="fold"), "read as", Column("table rows", justify="right"), "why")
-    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = new_table(*headers)
     for decision in data.decisions:
         table.add_row(
-            _printable(decision.column),
+            printable(decision.column),
             " + ".join(feature.kind for feature in decision.features) or "left out",
             " + ".join(f"{feature.table_rows:,}" for feature in decision.features),
-            _printable(decision.reason),
+            printable(decision.reason),
             style=None if decision.features else "dim",
         )
-    _console().print(table)
+    console().print(table)
     say(
         f"{len(data.labels):,} rows, {data.labels.mean():.1%} of them positive in {data.encoding.label!r}; "
         f"{data.held_out.sum():,} held out to tell when to stop."
@@ -47,20 +51,20 @@ def show_columns(data: TrainingData) -> None:
 
 
 def show_fitted(fitted: Fitted) -> None:
-    metrics = fitted.held_out
+    verdict, metrics = fitted.verdict, fitted.verdict.held_out
     say(
         f"Kept the weights of epoch {fitted.best_epoch:.1f}. Held-out AUC {metrics.auc:.4f}, "
-        f"log loss {metrics.logloss:.4f} ({fitted.base_logloss:.4f} without a model)."
+        f"log loss {metrics.logloss:.4f} ({verdict.base_logloss:.4f} without a model)."
     )
-    if fitted.useless:
+    if verdict.useless:
         warn(
             "on the held-out rows the model is no better, beyond chance, than always giving the base rate; "
             "it needs more rows, or columns that bear on the label"
         )
-    elif fitted.telltales:
-        for column in fitted.telltales:
+    elif verdict.telltales:
+        for column in verdict.telltales:
             warn(f"column {column!r} alone gives the label away; unless it is known before the label is, --drop it")
-    elif fitted.suspicious:
+    elif verdict.suspicious:
         warn("the held-out rows are told apart almost perfectly; if a column gives the label away, --drop it")
 
 
@@ -80,10 +84,10 @@ def warn_of_unfamiliar(scored: Scored) -> None:
         )
 
 
-def _console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> Console:
     """With markup and emoji codes off, since a column may well be called [red] or :smile:."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)

@@ -1,23 +1,29 @@
 """Object files kept on disk between processes.
 
 An entry is machine code that will be run, so it is read only from a folder that nobody else can write, and only
-if its checksum holds. Entries appear by rename, so processes need no lock. Every failure is just a miss.
+if its checksum holds. Entries appear by rename, so processes need no lock. A failure is just a miss,
+unless the caller is `insisting`.
 """
 
 import os
 import stat
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from hashlib import sha256
 from pathlib import Path
 
+from holdall.errors import InputError
+
 _CHECKSUM_SIZE = sha256().digest_size
+_insisting = ContextVar("insisting", default=False)
 
 
 def read(key: str) -> bytes | None:
     try:
         with open(_private_folder() / key, "rb") as file:
-            _require_private(os.fstat(file.fileno()))
+            _require_private(os.fstat(file.fileno()), key)
             entry = file.read()
     except (OSError, RuntimeError):  # RuntimeError: there is no home folder
         return None
@@ -26,7 +32,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with suppress(OSError, RuntimeError):
+    with _attempt():
         folder = _private_folder()
         descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".part")
         try:
@@ -35,6 +41,28 @@ def write(key: str, code: bytes) -> None:
             os.replace(draft, folder / key)
         finally:
             Path(draft).unlink(missing_ok=True)
+
+
+@contextmanager
+def insisting() -> Iterator[Path]:
+    """In this block, an entry that cannot be written is an error. Gives the cache's folder."""
+    before = _insisting.set(True)
+    try:
+        with _attempt():
+            folder = _private_folder()
+        yield folder
+    finally:
+        _insisting.reset(before)
+
+
+@contextmanager
+def _attempt() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if _insisting.get():
+            advice = "set HOLDALL_CACHE_DIR to a folder that you alone may write to"
+            raise InputError(f"cannot write the kernel cache ({error}); {advice}") from None
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -48,10 +76,10 @@ def _private_folder() -> Path:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "holdall"
     folder = root / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _require_private(folder.stat())
+    _require_private(folder.stat(), folder)
     return folder
 
 
-def _require_private(status: os.stat_result) -> None:
+def _require_private(status: os.stat_result, name: object) -> None:
     if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
-        raise PermissionError("another user can write here")
+        raise PermissionError(f"another user can write to {name}")
