@@ -44,7 +44,8 @@ def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
     """With as many sizes left free as the model allows."""
     if not callable(model):
         raise InputError(f"a model must be a torch.nn.Module or a function, not {type(model).__name__}")
-    failure, tried = None, []
+    failures: list[InputError] = []
+    tried = []
     for freedom in _FREEDOMS:
         arguments = Arguments(model, call, freedom)
         if (arguments.slots, arguments.example) in tried:
@@ -53,12 +54,13 @@ def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
         try:
             captured = _capture(model, arguments)
         except InputError as error:
-            failure = error
+            failures.append(error)
             continue
         if arguments.held:
-            warnings.warn(f"{', '.join(arguments.held)} can have just 1 row, since with more: {failure}", stacklevel=3)
+            held = ", ".join(arguments.held)
+            warnings.warn(f"{held} can have just 1 row, since with more: {failures[-1]}", stacklevel=3)
         return captured
-    raise failure  # type: ignore[misc]
+    raise min(reversed(failures), key=lambda error: error.__cause__ is not None)  # best of all, one past torch.export
 
 
 def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Signature]:

@@ -52,9 +52,9 @@ class Guards:
         """Comparisons that imply the fact, and that hold for the example."""
         if isinstance(fact, sympy.Or):
             return self._comparisons(next(part for part in fact.args if part.xreplace(self._example)))
-        return (
-            [each for part in fact.args for each in self._comparisons(part)] if isinstance(fact, sympy.And) else [fact]
-        )
+        if isinstance(fact, sympy.And):
+            return [each for part in fact.args for each in self._comparisons(part)]
+        return [fact]
 
     def _answer(self, node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> sympy.Basic:
         question = node.expr
@@ -79,10 +79,9 @@ class Guards:
         if all(probe > _LARGE // 64 for probe in probes) or all(probe < -_LARGE // 64 for probe in probes):
             eventually = question.func(probes[0], 0)
             # Whether a size, or one less than it as with offsets, is below 2.
-            trivial = {*question.args} & ({0, 1} if is_equation else {0, 1, 2})
-            if (trivial and abs(gap.xreplace(dict.fromkeys(sizes, 0))) <= 3) or question.xreplace(
-                not_small
-            ) == eventually:
+            limits = {0, 1} if is_equation else {0, 1, 2}
+            is_trivial = limits & {*question.args} and abs(gap.as_coeff_Add()[0]) <= 3
+            if is_trivial or question.xreplace(not_small) == eventually:
                 return eventually
         elif gap.has(Max) and not any(probes) and gap.xreplace(not_small) == 0:  # a stride is at least 1
             return question.func(0, 0)
