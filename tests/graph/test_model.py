@@ -112,6 +112,14 @@ def test_sizes_are_derived_and_conditions_hold():
             model(np.zeros(size, np.float32))
 
 
+def test_absurd_sizes_are_refused():
+    with pytest.raises(InputError, match="no machine could hold"):
+        model_of(graph_of([], ops.Range(0, 2**62)()))()
+    shape = tuple(sizes.symbol(f"s{n}") + 1 for n in range(40))
+    with pytest.raises(InputError, match="more than 10,000 products"):
+        ops.Reshape(shape)(given("x", *shape))
+
+
 def test_a_long_sum_keeps_its_digits():
     x = given("x", BATCH, 2)
     graph = graph_of([x], ops.Reduce("add", 0, terms.Argument(0, "float32"))(ops.apply("abs", x)))

@@ -1,6 +1,7 @@
 """A graph that can be called."""
 
 import ctypes
+import math
 import os
 import sys
 import time
@@ -22,10 +23,11 @@ from holdall.graph.program import Program, run_graph
 from holdall.graph.signature import Fixed, Signature
 from holdall.graph.sizes import Polynomial, evaluate
 from holdall.graph.sizing import Sizing
-from holdall.kernels.cpu.inference.team import Run
+from holdall.kernels.cpu.inference.team import STAGE_CYCLES, Run
 from holdall.kernels.terms import DType
 
 _MOST_PLANS = 1024
+_LARGEST = 2**44  # of any size, so that the kernels' arithmetic cannot overflow
 _LARGE_ARENA = 2**26  # bytes: past this, an arena is kept only for as long as the calls need much of it
 _YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
 _IDLE = ctypes.cast(_YIELD, ctypes.c_void_p).value
@@ -41,7 +43,7 @@ class _Plan(NamedTuple):
     sizes: Any  # as the native code reads them
     outputs: list[tuple[list[int], DType]]
     temporary_bytes: int
-    cycles: int
+    spare_cycles: int  # what a second thread would save, once it is there
 
 
 class _Frame(NamedTuple):
@@ -69,6 +71,7 @@ class Model:
         self._sizing, lowered = Sizing(graph, signature), Lowering(graph)
         self._program, self._work = Program.of(lowered, self._sizing.symbols), lowered.work
         replace_leaves(self._program.steps, (Layout, Polynomial), self._require_known)
+        self._stages = len({step.stage for step in self._program.steps})
         self._step_nodes = [node for _, node in lowered.steps]
         self._constants = _numbers([array.ctypes.data for array in lowered.constants])  # the graph keeps them alive
         self._inputs = [(tensor.op.name, tensor.dtype) for tensor in graph.inputs]  # type: ignore[attr-defined]
@@ -114,10 +117,10 @@ class Model:
     def _run(self, inputs: Sequence[Any], observer: int = 0) -> list[Any]:
         """On a small model this Python is much of a call's time, so whatever can be is worked out beforehand."""
         arrays, addresses, shapes = self._arrays.take_all(inputs, self._inputs)
-        sizes, output_types, temporary_bytes, cycles = self._plans.get(shapes) or self._plan(shapes, arrays)
+        sizes, output_types, temporary_bytes, spare_cycles = self._plans.get(shapes) or self._plan(shapes, arrays)
         outputs = self._arrays.allocate(output_types, addresses)
         # Calls that overlap keep the cores busy as it is, so each of them stays on its own thread.
-        threads = 1 if _running or observer or cycles < 3 * launch_cycles() else self._thread_count()
+        threads = 1 if _running or observer or spare_cycles < launch_cycles() else self._thread_count()
         frame = self._frame(temporary_bytes + threads * self._program.scratch_bytes)
         run, frame.arguments[:] = frame.run, addresses
         run.next_task = run.next_worker = run.finished = 0
@@ -136,7 +139,12 @@ class Model:
         sizes = self._sizing.solve(shapes, lambda number, position: int(arrays[number][position]))
         outputs = [([evaluate(size, sizes) for size in each.shape], each.dtype) for each in self._graph.outputs]
         cycles = evaluate(self._work, sizes) // 16
-        plan = _Plan(_numbers([*sizes.values()]), outputs, self._program.arena_bytes(sizes, 0), cycles)
+        temporary_bytes = self._program.arena_bytes(sizes, 0)
+        spans = (math.prod(max(size, 1) for size in shape) for shape, _ in outputs)
+        if max(*sizes.values(), *spans, temporary_bytes, cycles >> 8) >= _LARGEST:
+            raise InputError(f"no machine could hold the model's tensors for these sizes: {sizes}")
+        spare = cycles // 2 - STAGE_CYCLES * self._stages
+        plan = _Plan(_numbers([*sizes.values()]), outputs, temporary_bytes, spare)
         if not self._sizing.reads_data:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()

@@ -44,9 +44,10 @@ class Program:
 def run_graph(k: Builder, program: Program, run: Run) -> None:
     """It trusts that the sizes meet the graph's conditions, and that the buffers are as large as they say."""
     sizes = {name: run.sizes[number] for number, name in enumerate(program.symbols)}
+    arena, tables = run.arena, {"argument": run.arguments, "constant": run.constants}
 
     def in_arena(offset: Operand) -> Pointer:
-        start = run.arena + offset
+        start = arena + offset
         return start + (-start.as_number() & CACHE_LINE - 1)
 
     @cache
@@ -56,7 +57,7 @@ def run_graph(k: Builder, program: Program, run: Run) -> None:
     def address(buffer: Buffer) -> Pointer:
         if buffer.kind == "temporary":
             return in_arena(value(program.offsets[buffer.number]))
-        return k.pointer((run.arguments if buffer.kind == "argument" else run.constants)[buffer.number], u8)
+        return k.pointer(tables[buffer.kind][buffer.number], u8)
 
     def native(leaf: Layout | Polynomial) -> View | Value | int:
         if not isinstance(leaf, Layout):
@@ -65,7 +66,8 @@ def run_graph(k: Builder, program: Program, run: Run) -> None:
         return View(first, leaf.dtype, (*map(value, leaf.shape),), (*map(value, leaf.strides),))
 
     worker = k.local(Worker)
-    worker.runs, worker.passed = run.onward(), 0
+    worker.runs = run.onward()
+    worker.assign(threads=run.threads, observer=run.observer, passed=0)
     worker.scratch = in_arena(program.arena_bytes(sizes, run.worker()))
     worker.take_ticket()
     stage = None

@@ -8,9 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from holdall.errors import InputError
+
 Size: TypeAlias = "int | Polynomial"  # a constant is always an int
 Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = tuple[str, ...]  # the symbols multiplied, in order
+
+_MOST_TERMS = 10_000  # a product of sums can have exponentially many
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +25,8 @@ class Polynomial:
         return _from_terms([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Size) -> Size:
+        if len(self.terms) * len(terms_of(other)) > _MOST_TERMS:
+            raise InputError(f"a size of the model is a sum of more than {_MOST_TERMS:,} products")
         return _from_terms((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms_of(other))
 
     def __sub__(self, other: Size) -> Size:

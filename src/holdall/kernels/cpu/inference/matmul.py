@@ -58,7 +58,7 @@ def multiply(
     *batch, rows, columns = out.shape
     matrices, groups = math.prod(batch), parts(columns, COLUMNS)
     # Where the matrices and their columns are too few to go round, the rows are cut finer.
-    blocks = parts(worker.run.threads, k.coerce(matrices * groups, i64).maximum(1)).maximum(parts(rows, ROWS))
+    blocks = parts(worker.threads, k.coerce(matrices * groups, i64).maximum(1)).maximum(parts(rows, ROWS))
     height = parts(parts(rows, blocks), TALLEST).maximum(1) * TALLEST
     blocks = parts(rows, height)
     cycles = cost(least(height, rows), left.shape[-1], COLUMNS) // 16 + 1

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from holdall.codegen import AddressOf, ArrayOf, Builder, Job, Number, Operand, Record, Value, i64, routine
 
 # The cycles that make a task. Smaller tasks leave less to wait for at the end of a stage, and cost more tickets.
-TASK_CYCLES = 2_000
+TASK_CYCLES = 6_000
+STAGE_CYCLES = 8_000  # what it costs to finish a stage together, and to fetch its results from the other cores
 SPINS = 2**10  # before a waiting thread offers its core, which the thread that it waits for may need
 
 
@@ -36,6 +37,8 @@ class Worker(Record):
     """One thread's place in the run."""
 
     runs = ArrayOf(Run)
+    threads = Number(i64)  # this and the next are copies, out of the cache lines that all the threads write to
+    observer = AddressOf()
     scratch = AddressOf()  # its own, aligned to a cache line, and not kept from one step to the next
     step = Number(i64)
     ticket = Number(i64)  # the next task that it will run
@@ -58,7 +61,7 @@ class Worker(Record):
         k = self.k
         units = k.coerce(count, i64)
         tasks = (units * cycles // TASK_CYCLES).minimum(units).maximum(1)
-        hands = self.run.threads.minimum(tasks)
+        hands = self.threads.minimum(tasks)
         rounds = (hands > 1).where((tasks // hands).bit_length(), 1)
         first_ticket = self.passed
         self.passed = first_ticket + hands * rounds
@@ -84,8 +87,8 @@ def begin_step(k: Builder, worker: Worker, number: Value, opens_stage: bool) -> 
     worker.step = number
     if opens_stage:
         worker.gate = worker.passed
-    with k.when(~worker.run.observer.is_null(), rarely=True):
-        k.call(worker.run.observer, number)
+    with k.when(~worker.observer.is_null(), rarely=True):
+        k.call(worker.observer, number)
 
 
 @routine
