@@ -21,6 +21,7 @@ lint: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.serving
 
 .venv/holdall: pyproject.toml requirements/torch.txt
 	$(PYTHON) -m venv .venv
