@@ -16,7 +16,7 @@ from torch.utils._sympy.functions import Max
 
 from holdall.capture.sources import located, users_frame
 
-_LARGE = 2**20
+_LARGE = sympy.Integer(2**20)
 
 
 class Guard(NamedTuple):
@@ -29,7 +29,8 @@ class Guards:
 
     def __init__(self, env: ShapeEnv, example: dict[sympy.Symbol, int]) -> None:
         self.torch_asks = True
-        self._env, self._example, self._first = env, example, len(env.guards)
+        self._env, self._first = env, len(env.guards)
+        self._example = {size: sympy.Integer(value) for size, value in example.items()}
         self._sources: dict[sympy.Basic, str] = {}
         self._generic = cache(self._generic_answer)
         self._evaluate, env.evaluate_sym_node = env.evaluate_sym_node, self._answer  # type: ignore[method-assign, assignment]
@@ -74,7 +75,7 @@ class Guards:
         """
         sizes, gap = question.free_symbols, question.lhs - question.rhs
         probes = [gap.xreplace(dict.fromkeys(sizes, _LARGE) | {size: _LARGE**2}) for size in sizes]
-        not_small = {size: max(self._example[size], 2) for size in sizes}
+        not_small = {size: max(self._example[size], sympy.Integer(2)) for size in sizes}
         is_equation = isinstance(question, sympy.Eq | sympy.Ne)
         if all(probe > _LARGE // 64 for probe in probes) or all(probe < -_LARGE // 64 for probe in probes):
             eventually = question.func(probes[0], 0)

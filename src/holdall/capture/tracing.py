@@ -117,7 +117,7 @@ class _Watcher(TorchFunctionMode):
         if _IN_PLACE.fullmatch(getattr(function, "__name__", "")) and args and type(args[0]) in (Tensor, nn.Parameter):
             # Export stands in only for the tensors of modules that it can see. It would really change this one.
             raise _side_effect(f"changes a tensor that it holds, in {located(users_frame())}", may_train=True)
-        last = next(reversed(self._nodes))
+        last = next(iter(reversed(self._nodes)))
         self._guards.torch_asks = True
         try:
             result = (_embedding_bag if function is nn.functional.embedding_bag else function)(*args, **kwargs or {})
