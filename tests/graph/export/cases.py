@@ -224,6 +224,27 @@ def zoo_calls(name):
     return holdall.compile(model, specimen.batch(10)), [(flattened(x), [model(*x).detach()]) for x in batches]
 
 
+class _Sequences(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        tables = [holdall.EmbeddingConfig(name=key, num_embeddings=ROWS, embedding_dim=5) for key in "ab"]
+        self.tables = holdall.EmbeddingCollection(tables)
+
+    def forward(self, ids):
+        return self.tables(ids)
+
+
+def _sequences():
+    """The shapes of its outputs depend on the offsets."""
+
+    def batch(size):
+        ids, offsets = map(torch.from_numpy, bags(size, keys=2))
+        return (holdall.KeyedJaggedTensor(["a", "b"], ids, offsets=offsets),)
+
+    model = holdall.compile(holdall.quantize(_Sequences(), "int4"), batch(10))
+    return Case(model, [flattened(batch(size)) for size in (0, 1, 20)])
+
+
 def _dlrm():
     specimen = ZOO["DLRM"]
     formats = {"user_table": "int8", "item_table": "int4", "tags_table": "fp16"}
@@ -240,6 +261,7 @@ _BUILDERS = {
     "fp16 layers": (_layers, "fp16", 1e-5),
     "int8 layers": (_layers, "int8", 1e-4),  # whose inputs are rounded to 16 bits, unless by ONNX
     "derived sizes": (lambda: Case(guarded(), [guarded_call(batch) for batch in (0, 1, 4, 9)]),),
+    "sequences": (_sequences,),
     "DLRM": (_dlrm,),
 }
 NAMES = [*_BUILDERS]

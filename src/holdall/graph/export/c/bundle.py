@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import numpy as np
 
-from holdall import __version__
+from holdall.graph.export import VERSION
 from holdall.graph.export.blobs import Blob, pieces
 from holdall.graph.export.ports import Port, inputs_of, outputs_of
 from holdall.graph.ir import Constant
@@ -36,7 +36,7 @@ class Bundle:
         sizing, lowered = Sizing(graph, signature), Lowering(graph)
         program = Program.of(lowered, sizing.symbols)
         operators = [node.op for node in graph.nodes if not isinstance(node.op, Constant)]
-        digest = sha256(ascii((__version__, signature, operators, program)).encode())
+        digest = sha256(ascii((VERSION, signature, operators, program)).encode())
         for array in lowered.constants:
             for piece in pieces(array):
                 digest.update(piece)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from importlib.resources import files
 from string import Formatter, Template
 
-from holdall import __version__
 from holdall.codegen import Target
+from holdall.graph.export import VERSION
 from holdall.graph.export.c.bundle import Bundle
 from holdall.graph.export.c.refusals import Catalog, Code, Refusal
 from holdall.graph.export.c.spelling import comment, identifiers, string, utf8
@@ -20,7 +20,7 @@ def header(bundle: Bundle, cpu: str, target: Target, catalog: Catalog) -> str:
     return Template(files(__package__).joinpath("template.h").read_text("utf-8")).substitute(
         name=bundle.name,
         NAME=upper,
-        version=__version__,
+        version=VERSION,
         cpu=cpu,
         target=f"{target.cpu} on {target.triple}",
         weights_bytes=bundle.weights.size,
@@ -52,7 +52,7 @@ def _derivations(bundle: Bundle) -> Iterable[str]:
         if rule.offsets is None:
             meaning = f"({rule.a}) / {rule.b}" if rule.kind == "quotient" else f"min({rule.a}, {rule.b})"
         else:
-            meaning = "{0}[{2}] - {0}[{1}]".format(bundle.inputs[rule.offsets].name, rule.a, rule.b)
+            meaning = f"{bundle.inputs[rule.offsets].name}[{rule.b}] - {bundle.inputs[rule.offsets].name}[{rule.a}]"
         yield f"{rule.name} = {meaning}"
 
 

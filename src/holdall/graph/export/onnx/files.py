@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, TypeAlias
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
-from holdall import __version__
+from holdall.graph.export import VERSION
 from holdall.graph.export.blobs import Blob, pieces
 from holdall.graph.export.onnx.net import IR_VERSION, OPSET, Wire, element_type
 from holdall.graph.stored.atomic import replacing
@@ -27,9 +27,9 @@ def write(graph: GraphProto, initializers: Sequence[tuple[Wire, NDArray[Any]]], 
         return [path]
 
     data = path.with_name(f"{path.name}.data")
-    small, large = ([each for each in initializers if (each[1].nbytes >= SMALLEST_EXTERNAL) == out] for out in (0, 1))
+    large = [(wire, array) for wire, array in initializers if array.nbytes >= SMALLEST_EXTERNAL]
     blob = Blob.of([array for _, array in large], ALIGNMENT)
-    tensors = [_inline(*each) for each in small]
+    tensors = [_inline(wire, array) for wire, array in initializers if array.nbytes < SMALLEST_EXTERNAL]
     tensors += [_external(*each, data.name, offset) for each, offset in zip(large, blob.offsets, strict=True)]
     with replacing(path) as file, replacing(data) as data_file:
         _stream(_model(graph, tensors), file)
@@ -40,9 +40,7 @@ def write(graph: GraphProto, initializers: Sequence[tuple[Wire, NDArray[Any]]], 
 
 def _model(graph: GraphProto, tensors: Iterable[_Parts]) -> _Parts:
     opsets = [helper.make_opsetid("", OPSET)]
-    model = ModelProto(
-        ir_version=IR_VERSION, opset_import=opsets, producer_name="holdall", producer_version=__version__
-    )
+    model = ModelProto(ir_version=IR_VERSION, opset_import=opsets, producer_name="holdall", producer_version=VERSION)
     initializers = [part for tensor in tensors for part in _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)]
     return [
         model.SerializeToString(),
