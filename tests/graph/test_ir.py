@@ -73,3 +73,4 @@ def test_sizes_behave_as_the_numbers_that_they_stand_for(a, b, values):
     assert sizes.evaluate(sizes.bound(a, b), values) >= max(first, second, 0)
     assert (a + b) * (a - b) == a * a - b * b
     assert sizes.parse(str(a)) == a
+    assert sizes.evaluator([(a, b), ()])(values) == ((first, second), ())

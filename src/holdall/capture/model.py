@@ -49,7 +49,7 @@ class _Tensors(Arrays):
     def as_numpy(self, value: Any) -> NDArray[Any]:
         return value.numpy(force=True) if isinstance(value, Tensor) else super().as_numpy(value)
 
-    def allocate(self, types: Sequence[tuple[list[int], DType]], addresses: list[int]) -> list[Any]:
+    def allocate(self, types: Sequence[tuple[Sequence[int], DType]], addresses: list[int]) -> list[Any]:
         tensors = []
         for shape, dtype in types:
             tensors.append(tensor := _EMPTY[dtype].new_empty(shape))

@@ -47,7 +47,7 @@ class Arrays:
     def as_numpy(self, value: Any) -> NDArray[Any]:
         return np.asarray(value)
 
-    def allocate(self, types: Sequence[tuple[list[int], DType]], addresses: list[int]) -> list[Any]:
+    def allocate(self, types: Sequence[tuple[Sequence[int], DType]], addresses: list[int]) -> list[Any]:
         """Empty arrays. Their addresses are added to the list."""
         arrays = [np.empty(*type) for type in types]
         addresses += [array.ctypes.data for array in arrays]

@@ -21,7 +21,7 @@ from holdall.graph.layout import Layout
 from holdall.graph.lowering import Lowering
 from holdall.graph.program import Program, run_graph
 from holdall.graph.signature import Fixed, Signature
-from holdall.graph.sizes import Polynomial, evaluate
+from holdall.graph.sizes import Polynomial, evaluator
 from holdall.graph.sizing import Sizing
 from holdall.kernels.cpu.inference.team import STAGE_CYCLES, Run
 from holdall.kernels.terms import DType
@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
     """What follows from the sizes of a call."""
 
     sizes: Any  # as the native code reads them
-    outputs: list[tuple[list[int], DType]]
+    outputs: list[tuple[Sequence[int], DType]]
     temporary_bytes: int
     spare_cycles: int  # what a second thread would save, once it is there
 
@@ -69,8 +69,9 @@ class Model:
         require({*indices_in(signature.result)} <= {*range(len(graph.outputs))}, "its result has no such output")
         self._graph, self._signature, self._threads = graph, signature, threads or _cores()
         self._sizing, lowered = Sizing(graph, signature), Lowering(graph)
-        self._program, self._work = Program.of(lowered, self._sizing.symbols), lowered.work
+        self._program = Program.of(lowered, self._sizing.symbols)
         replace_leaves(self._program.steps, (Layout, Polynomial), self._require_known)
+        self._measure = evaluator([(self._program.temporary_bytes, lowered.work), *(x.shape for x in graph.outputs)])
         self._stages = len({step.stage for step in self._program.steps})
         self._step_nodes = [node for _, node in lowered.steps]
         self._constants = _numbers([array.ctypes.data for array in lowered.constants])  # the graph keeps them alive
@@ -137,13 +138,12 @@ class Model:
 
     def _plan(self, shapes: Sequence[Sequence[int]], arrays: Sequence[Any]) -> _Plan:
         sizes = self._sizing.solve(shapes, lambda number, position: int(arrays[number][position]))
-        outputs = [([evaluate(size, sizes) for size in each.shape], each.dtype) for each in self._graph.outputs]
-        cycles = evaluate(self._work, sizes) // 16
-        temporary_bytes = self._program.arena_bytes(sizes, 0)
-        spans = (math.prod(max(size, 1) for size in shape) for shape, _ in outputs)
-        if max(*sizes.values(), *spans, temporary_bytes, cycles >> 8) >= _LARGEST:
+        (temporary_bytes, work), *results = self._measure(sizes)
+        spans = [math.prod(filter(None, shape)) for shape in results]
+        if max(*sizes.values(), *spans, temporary_bytes, work >> 12) >= _LARGEST:
             raise InputError(f"no machine could hold the model's tensors for these sizes: {sizes}")
-        spare = cycles // 2 - STAGE_CYCLES * self._stages
+        outputs = [(shape, tensor.dtype) for shape, tensor in zip(results, self._graph.outputs, strict=True)]
+        spare = work // 16 // 2 - STAGE_CYCLES * self._stages
         plan = _Plan(_numbers([*sizes.values()]), outputs, temporary_bytes, spare)
         if not self._sizing.reads_data:
             if len(self._plans) >= _MOST_PLANS:
@@ -178,7 +178,9 @@ class Model:
 
 
 def _numbers(values: Sequence[int]) -> Any:
-    return (ctypes.c_int64 * len(values))(*values)
+    numbers = (ctypes.c_int64 * len(values))()
+    numbers[:] = values  # far quicker than passing them to the constructor
+    return numbers
 
 
 def _cores() -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -76,6 +76,19 @@ def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
             product = values[name] * product
         total = total + product
     return total
+
+
+def evaluator(shapes: Iterable[Iterable[Size]]) -> Callable[[Mapping[str, int]], tuple[tuple[int, ...], ...]]:
+    """`evaluate` of every size in these shapes, several times as fast. Symbols enter its source only as strings."""
+
+    def spelt(size: Size) -> str:
+        terms = [
+            "*".join([f"{factor:d}", *(f"values[{name!r}]" for name in names)]) for names, factor in terms_of(size)
+        ]
+        return terms[0] if len(terms) == 1 else f"sum(({', '.join(terms)}))"
+
+    tuples = "".join(f"({''.join(f'{spelt(size)}, ' for size in shape)}), " for shape in shapes)
+    return eval(f"lambda values: ({tuples})", {"__builtins__": {"sum": sum}})  # type: ignore[no-any-return]
 
 
 def product(sizes: Iterable[Size]) -> Size:

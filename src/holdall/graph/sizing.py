@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from holdall.errors import InputError
 from holdall.graph.ir import Graph, require
 from holdall.graph.signature import Condition, Derived, Signature
-from holdall.graph.sizes import Size, evaluate, symbol, symbols_in, terms_of
+from holdall.graph.sizes import Size, evaluate, evaluator, symbol, symbols_in, terms_of
 
 RELATIONS: dict[str, Callable[[Any, int], Any]] = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
@@ -37,6 +37,10 @@ class Sizing:
         used += [condition.size for condition in self.conditions]
         self.require_known(*used)
         require(all(condition.relation in RELATIONS for condition in self.conditions), "a condition is malformed")
+        # Counts of ids differ from call to call, so `solve` runs on most of them.
+        self._ranks = [len(tensor.shape) for tensor in graph.inputs]
+        self._shapes = evaluator(tensor.shape for tensor in graph.inputs)
+        self._tested = evaluator([[condition.size for condition in self.conditions]])
 
     def require_known(self, *sizes: Size) -> None:
         unknown = symbols_in(*sizes) - {*self.symbols}
@@ -45,22 +49,21 @@ class Sizing:
     def solve(self, shapes: Sequence[Sequence[int]], element: Callable[[int, int], int]) -> dict[str, int]:
         """`element(input, position)` reads an integer vector."""
         sizes: dict[str, int] = {}
-        for number, shape in enumerate(shapes):
-            if len(shape) != len(self._inputs[number][1]):
-                raise self._misfit(number, shape, sizes)
+        if (ranks := [*map(len, shapes)]) != self._ranks:
+            raise self._misfit(_first_difference(ranks, self._ranks), shapes, sizes)
         for rule in self.rules:
             if isinstance(rule, Solved):
-                value, left = divmod(shapes[rule.input][rule.axis] - evaluate(rule.rest, sizes), rule.factor)
+                name, input, axis, factor, rest = rule
+                value, left = divmod(shapes[input][axis] - (rest and evaluate(rest, sizes)), factor)
                 if left or value < 0:
-                    raise self._misfit(rule.input, shapes[rule.input], sizes)
-                sizes[rule.name] = value
+                    raise self._misfit(input, shapes, sizes)
+                sizes[name] = value
             else:
                 sizes[rule.name] = self._derive(rule, sizes, shapes, element)
-        for number, shape in enumerate(shapes):
-            if [evaluate(size, sizes) for size in self._inputs[number][1]] != [*shape]:
-                raise self._misfit(number, shape, sizes)
-        for condition in self.conditions:
-            if not RELATIONS[condition.relation](evaluate(condition.size, sizes), 0):
+        if (wanted := self._shapes(sizes)) != (*shapes,):
+            raise self._misfit(_first_difference(shapes, wanted), shapes, sizes)
+        for condition, value in zip(self.conditions, *self._tested(sizes), strict=True):
+            if not RELATIONS[condition.relation](value, 0):
                 raise InputError(
                     f"the model was compiled for {condition.size} {condition.relation} 0, because of "
                     f"{condition.source}, but this call has {_shown(sizes, condition.size)}"
@@ -77,16 +80,20 @@ class Sizing:
                 raise InputError(f"the model cannot take a call with {_shown(sizes, rule.a, rule.b)}")
             return value
         if not 0 <= a <= b < shapes[rule.offsets][0]:
-            raise self._misfit(rule.offsets, shapes[rule.offsets], sizes)
+            raise self._misfit(rule.offsets, shapes, sizes)
         start, stop = element(rule.offsets, a), element(rule.offsets, b)
         if stop < start:
             raise InputError(f"{self._inputs[rule.offsets][0]} must rise, but falls from {start} to {stop}")
         return stop - start
 
-    def _misfit(self, number: int, shape: Sequence[int], sizes: dict[str, int]) -> InputError:
-        name, wanted = self._inputs[number]
+    def _misfit(self, number: int, shapes: Sequence[Sequence[int]], sizes: dict[str, int]) -> InputError:
+        shape, (name, wanted) = shapes[number], self._inputs[number]
         where = f", where {_shown(sizes, *wanted)}" if symbols_in(*wanted) & sizes.keys() else ""
         return InputError(f"{name} has the shape {[*shape]}, but the model takes {[*wanted]}{where}")
+
+
+def _first_difference(given: Sequence[object], wanted: Sequence[object]) -> int:
+    return [*map(operator.eq, given, wanted)].index(False)
 
 
 def _shown(values: dict[str, int], *sizes: Size) -> str:
