@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from holdall.errors import InputError
 from holdall.graph.stored import folder
+from holdall.graph.stored.atomic import temporary_in
 from holdall.graph.stored.folder import write_folder
 
 
@@ -106,12 +107,19 @@ def test_a_damaged_file_is_refused_with_its_cause(model, pattern, damage, cause)
         (lambda manifest: manifest.update(version="1"), "lacks its version"),
         (lambda manifest: manifest["parts"]["part"].pop("arrays"), "lacks a file of the part"),
         (lambda manifest: manifest["parts"]["part"]["arrays"].update(file="../other"), "not a plain name"),
+        (lambda manifest: manifest["parts"]["part"]["arrays"].update(file="manifest.json"), "not a plain name"),
     ],
 )
 def test_a_manifest_that_cannot_be_followed_is_refused(model, change, cause):
     edit_manifest(model, change)
     with pytest.raises(InputError, match=cause):
         read_folder(model, ["part"])
+
+
+def test_a_first_save_that_was_killed_does_not_block_the_next(model):
+    (model / "manifest.json").rename(temporary_in(model))
+    write_folder(model, parts(2))
+    assert read_folder(model, ["part"])[0][0] == {"n": 2}
 
 
 def test_line_ends_may_change(model):

@@ -91,7 +91,7 @@ def predict(model: Path, data: Path, *, out: Path, progress: Progress = lambda *
         raise InputError(f"{out} is a folder, pipe or device; give --out the name of a file")
     if out.exists() and data.exists() and out.samefile(data):
         raise InputError(f"{out} is the file being scored; choose another --out")
-    if out.suffix.lower() in {".parquet", ".gz", ".zst", ".bz2", ".json", ".xlsx"}:
+    if out.suffix.lower() in {".parquet", ".gz", ".zst", ".bz2", ".json", ".safetensors", ".xlsx"}:
         raise InputError(f"scores are written as plain CSV, which {out} would disguise; end --out in .csv")
     require_writable(out)
     scorer = Scorer(model, data, labelled=False)

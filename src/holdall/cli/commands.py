@@ -146,7 +146,7 @@ def export(
     model: Saved,
     format: Annotated[ExportFormat, typer.Option(help="An object file, a header and the weights; or an ONNX graph.")],
     out: Annotated[Path, typer.Option(metavar="PATH", help="The folder to write for c, or the file for onnx.")],
-    cpu: Annotated[str | None, typer.Option(metavar="NAME", help="For c: the CPU; this one by default.")] = None,
+    cpu: Annotated[str | None, typer.Option(metavar="NAME", help="For c: a CPU, such as x86-64-v3.")] = None,
     name: Annotated[str | None, typer.Option(metavar="PREFIX", help="For c: what its names start with.")] = None,
 ) -> None:
     """Write a model for a program that has no Python."""

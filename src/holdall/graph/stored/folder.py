@@ -5,6 +5,7 @@ replacing the manifest switches from one model to another in a single step, and 
 """
 
 import mmap
+import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -21,11 +22,13 @@ from holdall.graph.stored.manifest import MANIFEST, Entry, Listing, examining, f
 
 Part = tuple[Any, Mapping[str, NDArray[Any]]]  # a JSON document and its arrays
 
+_LEFT_BY_A_KILL = re.compile(r"\.holdall-[0-9a-f]{12}\.tmp|\w+-[0-9a-f]{12}\.(json|safetensors)")
+
 
 def require_replaceable(path: Path) -> Listing:
     """Raise unless `path` is free, an empty folder or a model. Returns what is saved there now."""
     listing: Listing = {}
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if path.exists() and not (path.is_dir() and all(_LEFT_BY_A_KILL.fullmatch(each.name) for each in path.iterdir())):
         try:
             listing = read_manifest(path)
         except InputError:

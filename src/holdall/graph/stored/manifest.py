@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
-import holdall
 from holdall.errors import InputError
 from holdall.graph.stored import codec, documents
 from holdall.graph.stored.atomic import replacing
@@ -24,8 +24,8 @@ class Entry:
 
     def __post_init__(self) -> None:
         # These files are read, and deleted when the model is replaced.
-        if not re.fullmatch(r"\w[\w.-]{0,200}", self.file, re.ASCII):
-            raise ValueError(f"{MANIFEST} lists {self.file!r}, which is not a plain name")
+        if not re.fullmatch(r"\w[\w.-]{0,200}", self.file, re.ASCII) or self.file.lower() == MANIFEST:
+            raise ValueError(f"{MANIFEST} lists {self.file!r}, which is not a plain name of a part's file")
 
 
 Listing = dict[str, dict[str, Entry]]  # part -> "document" or "arrays" -> file
@@ -42,11 +42,10 @@ def examining(path: Path) -> Iterator[None]:
 
 
 def write_manifest(path: Path, listing: Listing) -> None:
-    parts = codec.encode(listing, Listing)
+    writer = import_module("holdall").__version__  # `import holdall` would count as an import of every layer
+    manifest = {"format": FORMAT, "version": VERSION, "written_by": writer, "parts": codec.encode(listing, Listing)}
     with replacing(path / MANIFEST) as file:
-        file.write(
-            documents.dump({"format": FORMAT, "version": VERSION, "written_by": holdall.__version__, "parts": parts})
-        )
+        file.write(documents.dump(manifest))
 
 
 def read_manifest(path: Path) -> Listing:
