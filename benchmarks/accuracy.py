@@ -29,7 +29,7 @@ VARIANTS = {
 class Trial:
     """One training run, which every variant is made from."""
 
-    def __init__(self, name, seed=0, data=DATA):
+    def __init__(self, name, seed, data):
         label, drop = SETS[name]
         prepared = prepare(open_source(data / name / "train.csv"), label, drop=drop, seed=seed, progress=_quiet)
         self._network, _ = fit(prepared, seed=seed, progress=_quiet)
@@ -66,7 +66,7 @@ def main():
             score, tables, layers = map(mean, zip(*runs, strict=True))
             changes = [run[0] - base[0] for run, base in zip(runs, results["fp32"], strict=True)]
             sizes = f"{tables / 1000:.1f} | {layers / 1000:.1f}"
-            print(f"| {name} | {variant} | {sizes} | {score:.4f} | {mean(changes):+.5f} | {min(changes):+.5f} |")
+            print(f"| {name} | {variant} | {sizes} | {score:.4f} | {mean(changes):+z.5f} | {min(changes):+z.5f} |")
 
 
 def _quiet(*_):
