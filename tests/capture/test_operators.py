@@ -31,6 +31,12 @@ def test_activations_stay_finite_far_from_zero():
     check(model, lambda n: (floats(n, 12) * torch.logspace(-2, 3, 12),))
 
 
+def test_an_empty_axis_has_a_softmax_but_no_maximum():
+    check(lambda x: (x.softmax(0), x.log_softmax(0)), lambda n: (floats(n, 2),))
+    with pytest.raises(ValueError, match=r"the minimum or maximum in .*test_operators.py"):
+        compile(lambda x: x.amax(0), floats(3, 2))(floats(0, 2))
+
+
 def test_arithmetic_promotes_and_broadcasts():
     def model(x, i, flags):
         rows = x.shape[0]

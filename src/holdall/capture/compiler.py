@@ -29,7 +29,7 @@ def compile(
     """The model as one native call, which takes what the example does, at any batch size.
 
     `example_inputs` is a tuple of positional arguments, a dict of keyword arguments, or the only argument. `dense` is
-    how linear layers store their weights: "fp32", "fp16" or "int8". The last measures its ranges on the example and on
+    how linear layers store their weights: "fp32", "fp16" or "int8". The last are rounded to suit the example and
     `calibration`, which holds more such inputs. Weights are copied: later changes to the model are not seen.
     """
     if calibration is not None and dense != "int8":

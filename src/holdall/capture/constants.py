@@ -54,14 +54,13 @@ class Constants:
         return self._copies[key]
 
     def table(self, node: fx.Node) -> ir.Tensor:
-        """To look rows up in. Rows of bfloat16 become their bytes; quantized rows, which never train, are shared."""
+        """To look rows up in. Rows of bfloat16 become their bytes."""
         value = self.value(node)
-        if value.dtype not in (torch.bfloat16, torch.uint8):
+        if value.dtype != torch.bfloat16:
             return self.tensor(node)
         key = _place(value), "bytes"
         if key not in self._copies:
-            name, rows = self.name(node), value.contiguous().view(torch.uint8).numpy()
-            self._copies[key] = ir.Constant(name, rows)() if value.dtype == torch.uint8 else ir.constant(name, rows)
+            self._copies[key] = ir.constant(self.name(node), value.contiguous().view(torch.uint8).numpy())
         return self._copies[key]
 
 

@@ -13,8 +13,7 @@ from holdall.capture.aten import TRANSLATIONS
 aten = torch.ops.aten
 
 _BEYOND_CORE = [
-    aten._log_softmax, aten._softmax, aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu,
-    aten.native_group_norm, aten.native_layer_norm,
+    aten.elu, aten.gelu, aten.hardtanh, aten.leaky_relu, aten.native_group_norm, aten.native_layer_norm,
 ]  # fmt: skip
 
 

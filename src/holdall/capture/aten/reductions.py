@@ -46,7 +46,14 @@ def _count(x: Tensor, dim: Dims) -> Tensor:
     return as_tensor(product(x.shape[axis] for axis in _axes(x, dim)), x.dtype)
 
 
+def _require_some(at: Site, x: Tensor, dim: Dims) -> None:
+    for axis in _axes(x, dim):
+        at.symbols.assume(x.shape[axis] - 1, ">=", f"the minimum or maximum in {at.source}")
+
+
 def fold(function: Fold, at: Site, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    if function in ("min", "max"):
+        _require_some(at, x, dim)
     return reshaped(_folded(function, cast(x, at.dtype), dim), at.shape)
 
 
@@ -90,9 +97,28 @@ def norm(at: Site, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = 
     return power(at, fold("add", at, power(at, x if ord == 2 else apply("abs", x), ord), dim), 1 / ord)
 
 
+def _below_maximum(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """x less its maximum, and the sum of the exponentials of that. Unlike `amax`, it takes an empty axis."""
+    shifted = sub(x, _kept(_folded("max", x, dim), x, dim))
+    return shifted, _kept(_folded("add", apply("exp", shifted), dim), x, dim)
+
+
+@translates(aten._softmax.default)
+def softmax(at: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted, total = _below_maximum(x, dim)
+    return mul(apply("exp", shifted), div(as_tensor(1, x.dtype), total))
+
+
+@translates(aten._log_softmax.default)
+def log_softmax(at: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted, total = _below_maximum(x, dim)
+    return sub(shifted, apply("log", total))
+
+
 def extreme(function: Fold, at: Site, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The value, and the first place that has it. A NaN beats any number."""
     axis, numbers = axis_of(x, dim), _widened(reshaped(x, x.shape or (1,)))
+    _require_some(at, numbers, axis)
     best = _folded(function, numbers, axis)
     wins = apply("or", apply("eq", numbers, _kept(best, numbers, axis)), ne(numbers, numbers))
     places = along(Range(0, numbers.shape[axis])(), axis, len(numbers.shape))

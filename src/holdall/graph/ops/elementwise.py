@@ -35,7 +35,7 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """`term` of the inputs, which broadcast, folded along an axis. That axis goes."""
+    """`term` of the inputs, which broadcast, folded along an axis, which goes. An empty one gives the identity."""
 
     function: Literal["add", "mul", "min", "max"]
     axis: int
@@ -45,9 +45,6 @@ class Reduce(Op):
         dtype, shape = _mapped(self.term, operands)
         require(self.function in elementwise.FOLDS and dtype in _SUMMED, f"it cannot fold {dtype}")
         return TensorType(dtype, without(shape, self.axis))
-
-    def margins(self, *operands: TensorType) -> list[Size]:
-        return [_mapped(self.term, operands).shape[self.axis] - 1] if self.function in ("min", "max") else []
 
     def lower(self, to: Lowering, node: Node) -> None:
         shape = broadcast(*(operand.shape for operand in node.inputs))
