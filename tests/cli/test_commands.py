@@ -2,16 +2,24 @@ import json
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import holdall
+from holdall.app.network import Network
 from holdall.cli import commands, progress
 from tests.cli.conftest import ODD_NAME
 from tests.data.files import write
 
 TRAIN = ("train", "data.csv", "--label", "y", "--out", "model")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Spares `train` the seconds of compiling, for a test of its warnings alone. Nothing is saved."""
+    monkeypatch.setattr(Network, "compiled", lambda self, _: SimpleNamespace(logits=self.logits, save=lambda *_: None))
 
 
 def test_train_evaluate_predict(holdall_command, tmp_path):
@@ -61,7 +69,7 @@ def test_progress_in_a_log_is_plain_lines(holdall_command, trained, monkeypatch)
     assert "Scoring: 100%\n" in holdall_command("evaluate", "model", "data.csv").err
 
 
-def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, tmp_path):
+def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, uncompiled, tmp_path):
     noise = np.random.default_rng(0).normal(size=200)
     copies = {"words": ["a", "b"] * 100, "flipped": [1, 0] * 100, "filled": [None, 2.5] * 100}
     write(tmp_path / "data.csv", {"noise": noise, **copies, "y": [0, 1] * 100})
@@ -71,14 +79,14 @@ def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, tmp_
     ]
 
 
-def test_a_leak_through_two_columns_names_neither(holdall_command, tmp_path):
+def test_a_leak_through_two_columns_names_neither(holdall_command, uncompiled, tmp_path):
     a, b = np.random.default_rng(0).integers(2, size=(2, 1000))
     write(tmp_path / "data.csv", {"a": a, "b": b, "y": a ^ b})
     assert "if a column gives the label away" in holdall_command(*TRAIN).err
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_model_of_noise_gets_a_warning(holdall_command, tmp_path, seed):
+def test_a_model_of_noise_gets_a_warning(holdall_command, uncompiled, tmp_path, seed):
     random = np.random.default_rng(seed)
     write(tmp_path / "data.csv", {"x": random.normal(size=3000), "y": random.random(3000) < 0.1})
     assert "than always giving the base rate" in holdall_command(*TRAIN).err
