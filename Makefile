@@ -8,7 +8,7 @@ demo: .venv/holdall
 	$(BIN)/holdall demo
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-long: .venv/dev
 	$(BIN)/pytest -m long

@@ -78,3 +78,14 @@ def test_bad_ids_raise_or_are_counted():
     tables = holdall.EmbeddingBagCollection([config("a")], out_of_range="skip")
     torch.compile(tables, backend="holdall")(jagged(a=[[1, 10]]))
     assert tables.skipped_ids() == {"a": 1}
+
+
+@torch.no_grad()
+def test_sizes_that_only_pytorch_can_take_are_left_to_it():
+    def pad_or_cut(x):
+        return torch.nn.functional.pad(x, (0, 5 - x.size(1))) + 1
+
+    compiled = torch.compile(pad_or_cut, backend="holdall", dynamic=True)
+    for width in (7, 4, 9):
+        x = torch.randn(3, width)
+        torch.testing.assert_close(compiled(x), pad_or_cut(x))

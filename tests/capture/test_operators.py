@@ -166,3 +166,21 @@ def test_a_zero_divisor_and_a_bad_index_raise():
         compiled(floats(2, 3, 3), torch.tensor([0]))
     with pytest.raises(IndexError, match=r"index 3 is out of range for a size of 3, in test_operators.py:\d+"):
         compiled(floats(2, 3, 3), torch.tensor([3]))
+
+
+def test_buckets_groups_channels_and_masks():
+    edges, norm, mix = torch.tensor([-1.0, 0.0, 2.0]), nn.GroupNorm(2, 6), nn.Conv1d(6, 5, 1)
+
+    def model(x, ids):
+        masked = x.clone()
+        masked[ids == 0] = 0.0
+        buckets = [torch.bucketize(x.round().log(), edges, right=right) for right in (False, True)]
+        return buckets, norm(x), norm(x[:, :, 0]), mix(x), masked
+
+    check(model, lambda n: (floats(n, 6, 3), torch.randint(2, (n,))), sizes=(1, 5))
+
+
+def test_a_transformer_with_a_causal_mask():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    mask = nn.Transformer.generate_square_subsequent_mask(4)
+    check(lambda x: encoder(x, mask=mask), lambda n: (floats(n, 4, 8),), sizes=(2,))

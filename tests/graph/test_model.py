@@ -112,6 +112,15 @@ def test_sizes_are_derived_and_conditions_hold():
             model(np.zeros(size, np.float32))
 
 
+def test_integers_that_the_model_computes_with_are_not_narrowed():
+    a, b = given("a", BATCH, dtype="int32"), given("b", BATCH, dtype="int32")
+    product = ops.apply("mul", ops.Reshape((BATCH, 1))(a), 1_000_003)
+    model = model_of(graph_of([a, b], product, ops.apply("lt", b, 3)))
+    assert [each.item() for each in model(np.int16([2]), np.int64([2]))] == [2_000_006, True]
+    with pytest.raises(InputError, match="a must be int32, in which the model computes with it, not int64"):
+        model(np.int64([50_000]), np.int32([2]))
+
+
 def test_absurd_sizes_are_refused():
     with pytest.raises(InputError, match="no machine could hold"):
         model_of(graph_of([], ops.Range(0, 2**62)()))()

@@ -62,6 +62,11 @@ def test_int8_keeps_the_small_weights_of_a_large_input():
     np.testing.assert_allclose(product_with(matrix, "int8")(x)[0], x @ matrix, rtol=0.01)
 
 
+def test_fp16_keeps_weights_beyond_its_range():
+    matrix, x = np.array([[1e-9, 1e6], [-3e-10, 0.01]]), np.float32([[0.5, 2e8]])
+    np.testing.assert_allclose(product_with(matrix, "fp16")(x)[0], x @ matrix, rtol=1e-3)
+
+
 def test_calibration_lessens_the_error_on_other_rows_of_the_same_kind():
     random = np.random.default_rng(0)
     matrix = random.normal(size=(96, 40))

@@ -183,6 +183,13 @@ def test_a_wrong_count_of_threads_is_refused(saved, threads):
         holdall.load(saved, threads=threads)
 
 
+def test_a_graph_alone_does_not_replace_a_trained_model(tmp_path):
+    write_folder(tmp_path, {"encoding": ({}, {})})
+    with pytest.raises(InputError, match="whose encoding would be lost"):
+        small().save(tmp_path)
+    assert "encoding" in read_folder(tmp_path, ["encoding"], verify=True)
+
+
 def test_a_model_with_no_graph_is_refused(tmp_path):
     write_folder(tmp_path, {"weights": ({}, {})})
     with pytest.raises(InputError, match="no graph part"):

@@ -64,4 +64,4 @@ def test_a_float_that_no_integer_holds_saturates():
         model_of(graph_of([x], *(ops.cast(x, d) for d in INTEGERS)))(np.float32([np.inf, -1e30, np.nan])),
         strict=True,
     ):
-        assert got.tolist() == [np.iinfo(dtype).max, np.iinfo(dtype).min, 0]
+        assert got.tolist() == [np.iinfo(dtype).max, np.iinfo(dtype).min, np.iinfo(dtype).min]

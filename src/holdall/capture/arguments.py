@@ -56,7 +56,7 @@ class Arguments:
         self.held: list[str] = []  # the inputs that were denied more than one row
         self._call, self._freedom = call, freedom
         self._named = [*_named(model, call)]
-        self._lengths = {size for each in _tensors(call) if not each.is_floating_point() for size in each.shape[1:]}
+        self._lengths = {size for each in tensors_in(call) if not each.is_floating_point() for size in each.shape[1:]}
         self.form = Fields(tuple((name, self._form(name, value)) for name, value in self._named))
 
     def stand_ins(self, tensors: Sequence[Tensor], sized: Callable[[Size], Any]) -> Call:
@@ -183,7 +183,8 @@ def _named(model: Callable[..., Any], call: Call) -> Iterator[tuple[str, Any]]:
     try:
         given = signature.bind(*positional, **keywords).arguments
     except TypeError as error:
-        raise CaptureError(f"the example does not fit the model's parameters, {signature}: {error}") from None
+        hint = "; a dict that is the only argument goes in a tuple, `(batch,)`" if keywords else ""
+        raise CaptureError(f"the example does not fit the model's parameters, {signature}: {error}{hint}") from None
     waiting = len(given)
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
@@ -195,12 +196,15 @@ def _named(model: Callable[..., Any], call: Call) -> Iterator[tuple[str, Any]]:
         waiting -= name in given
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Of a jagged or a keyed tensor, its values."""
     if isinstance(value, Tensor):
         yield value
+    elif is_jagged(value) or is_keyed(value):
+        yield value.values()
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def _jagged_stand_in(form: Jagged, given: Any, tensors: Sequence[Tensor], counts: list[int]) -> Any:

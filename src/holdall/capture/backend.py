@@ -5,6 +5,7 @@ mutation, aliasing and gradients. In that graph, each run of operators that we c
 Views that leave a run stay with PyTorch, so they alias what they did. Every result has the strides of its trace.
 """
 
+import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -28,6 +29,7 @@ from holdall.capture.translation import Translation, is_number, is_operator
 from holdall.errors import InputError
 from holdall.graph.ir import Graph, Input, TensorType
 from holdall.graph.signature import Array, Fields, Items, Signature
+from holdall.graph.sizing import UnmetCondition
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -36,12 +38,26 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: A
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs):
         return module.forward
     compiler = aot_autograd(
-        inference_compiler=lambda graph, _: make_boxed_func(_with_native_calls(graph)),
+        inference_compiler=lambda graph, _: make_boxed_func(_native_where_possible(graph)),
         fw_compiler=lambda graph, _: make_boxed_func(graph),  # the graph turns gradients on by itself
         decompositions=decompositions.for_autograd(),
         keep_inference_input_mutations=False,
     )
     return compiler(module, example_inputs)
+
+
+def _native_where_possible(module: fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's guards may let in sizes that our translation does not. The graph is functional, so it can rerun."""
+    original = fx.GraphModule(module, copy.deepcopy(module.graph))
+    native = _with_native_calls(module)
+
+    def run(*args: Any) -> Any:
+        try:
+            return native.forward(*args)
+        except UnmetCondition:
+            return original(*args)
+
+    return run
 
 
 def _with_native_calls(module: fx.GraphModule) -> fx.GraphModule:

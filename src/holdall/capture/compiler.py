@@ -10,8 +10,9 @@ from holdall.capture.arguments import Arguments, Call, Freedom, identifier
 from holdall.capture.aten.site import stored_dtype
 from holdall.capture.constants import Constants
 from holdall.capture.model import CompiledModel
+from holdall.capture.rehearsal import warn_if_unlike
 from holdall.capture.symbols import Symbols
-from holdall.capture.tracing import Trace, trace
+from holdall.capture.tracing import DataDependence, Trace, trace
 from holdall.capture.translation import Translation
 from holdall.errors import InputError
 from holdall.graph import sizes
@@ -36,14 +37,16 @@ def compile(
         raise InputError(f"calibration is for dense='int8'; with dense={dense!r} it would do nothing")
     given = [example_inputs, *(() if calibration is None else calibration)]
     examples = [dict(each) if isinstance(each, Mapping) else each if type(each) is tuple else (each,) for each in given]
-    graph, signature = capture(model, ((), examples[0]) if isinstance(examples[0], dict) else (examples[0], {}))
-    return CompiledModel.optimized(graph, signature, dense=dense, examples=examples)
+    calls: list[Call] = [((), each) if isinstance(each, dict) else (each, {}) for each in examples]
+    compiled = CompiledModel.optimized(*capture(model, calls[0]), dense=dense, examples=calls)
+    warn_if_unlike(compiled, model, calls[0], tolerance=0.1 if dense == "int8" else 0.02)  # for bf16 weights too
+    return compiled
 
 
 def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
     """With as many sizes left free as the model allows."""
-    if not callable(model):
-        raise InputError(f"a model must be a torch.nn.Module or a function, not {type(model).__name__}")
+    if not callable(model) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(f"a model must be a torch.nn.Module in Python or a function, not {type(model).__name__}")
     failures: list[InputError] = []
     tried = []
     for freedom in _FREEDOMS:
@@ -53,12 +56,15 @@ def capture(model: Callable[..., Any], call: Call) -> tuple[Graph, Signature]:
         tried.append((arguments.slots, arguments.example))
         try:
             captured = _capture(model, arguments)
+        except DataDependence:  # which no other sizes would mend
+            raise
         except InputError as error:
             failures.append(error)
             continue
         if arguments.held:
             held = ", ".join(arguments.held)
-            warnings.warn(f"{held} can have just 1 row, since with more: {failures[-1]}", stacklevel=3)
+            advice = "unless an example of 2 rows or more shows how its sizes go together"
+            warnings.warn(f"{held} can have just 1 row, {advice}. With more: {failures[-1]}", stacklevel=3)
         return captured
     raise min(reversed(failures), key=lambda error: error.__cause__ is not None)  # best of all, one past torch.export
 

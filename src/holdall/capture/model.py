@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from holdall.capture.arguments import Call
 from holdall.errors import InputError
-from holdall.graph.arguments import Arrays, JaggedParts, Taken
+from holdall.graph.arguments import Arrays, JaggedParts, Taken, Wanted
 from holdall.graph.ir import Graph
 from holdall.graph.model import Model
 from holdall.graph.passes import optimize
@@ -23,10 +24,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _Tensors(Arrays):
-    def take_all(self, values: Sequence[Any], inputs: Sequence[tuple[str, DType]]) -> Taken:
+    def take_all(self, values: Sequence[Any], inputs: Sequence[Wanted]) -> Taken:
         addresses, shapes = [], []
         try:
-            for value, (_, dtype) in zip(values, inputs, strict=True):
+            for value, (_, dtype, _) in zip(values, inputs, strict=True):
                 usable = type(value) in _PLAIN and value.dtype is _DTYPES[dtype] and value.is_cpu
                 if not (usable and value.is_contiguous() and not value.is_neg() and (address := value.data_ptr())):
                     break
@@ -38,13 +39,13 @@ class _Tensors(Arrays):
             pass
         return super().take_all(values, inputs)
 
-    def take(self, value: Any, name: str, dtype: DType) -> NDArray[Any]:
+    def take(self, value: Any, name: str, dtype: DType, narrows: bool = True) -> NDArray[Any]:
         if isinstance(value, Tensor):
             if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
                 raise InputError(f"{name} must be a dense tensor on the CPU, not {value.layout} on {value.device}")
             if value.dtype not in _DTYPES.values():
                 raise InputError(f"{name} must be {dtype}, not {str(value.dtype).removeprefix('torch.')}")
-        return super().take(value, name, dtype)
+        return super().take(value, name, dtype, narrows)
 
     def as_numpy(self, value: Any) -> NDArray[Any]:
         return value.numpy(force=True) if isinstance(value, Tensor) else super().as_numpy(value)
@@ -86,14 +87,13 @@ class CompiledModel(Model):
 
     @classmethod
     def optimized(
-        cls, graph: Graph, signature: Signature, *, dense: str = "fp32", examples: Sequence[Any] = ()
+        cls, graph: Graph, signature: Signature, *, dense: str = "fp32", examples: Sequence[Call] = ()
     ) -> Self:
-        """Each example is a tuple of arguments or a dict of them. Only int8 looks at them."""
+        """Only int8 looks at the examples."""
 
         def observe(probe: Graph) -> list[list[NDArray[Any]]]:
             model = cls(probe, Signature(signature.parameters, Fixed(None), signature.derived, signature.conditions))
-            calls = (((), each) if isinstance(each, dict) else (each, {}) for each in examples)
-            return [[output.numpy() for output in model._run(model._flatten(*call))] for call in calls]
+            return [[output.numpy() for output in model._run(model._flatten(*call))] for call in examples]
 
         model = cls(optimize(graph, dense, observe if examples else None), signature)
         model._native  # noqa: B018  (so that the first call does not wait for LLVM)

@@ -1,8 +1,10 @@
 """Running `torch.export` on a model, with inputs whose sizes are the symbols of our choice."""
 
 import re
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from traceback import walk_tb
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from holdall.capture import decompositions
 from holdall.capture.arguments import Arguments, is_jagged, is_keyed, keyed_form, plain_form
 from holdall.capture.guards import Guard, Guards
+from holdall.capture.rehearsal import restoring
 from holdall.capture.sources import CaptureError, located, source_of, users_frame
 from holdall.capture.translation import is_random
 from holdall.errors import HoldallError
@@ -26,6 +29,10 @@ from holdall.graph import sizes
 from holdall.graph.signature import Array, Form, Jagged
 
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__i(add|sub|mul|truediv|div)__|__setitem__")
+
+
+class DataDependence(CaptureError):
+    pass
 
 
 class Trace(NamedTuple):
@@ -39,7 +46,7 @@ def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
     harness = _Harness(model, arguments)
     example = (*arguments.example.values(), 0)  # the last is for the harness to find its ShapeEnv by
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with restoring(model), _outside_inference_mode(harness), torch.autocast("cpu", enabled=False):
             program = torch.export.export(harness, (example,), dynamic_shapes=((Dim.AUTO,) * len(example),))
             _refuse_max_norm(program)
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
@@ -49,10 +56,25 @@ def trace(model: Callable[..., Any], arguments: Arguments) -> Trace:
     except Exception as error:
         source = located(users_frame(reversed([*walk_tb(error.__traceback__)])))
         if isinstance(error, GuardOnDataDependentSymNode):
-            raise CaptureError(f"a branch or a size depends on the data, in {source}") from error
+            raise DataDependence(f"a branch or a size depends on the data, in {source}") from error
         raise CaptureError(f"torch.export cannot trace {source}: {str(error).partition(chr(10))[0]}") from error
     _refuse_side_effects(model, program)
     return Trace(program, harness.found.result, harness.found.names, harness.found.guards.kept())
+
+
+@contextmanager
+def _outside_inference_mode(model: nn.Module) -> Iterator[None]:
+    """Export needs that, and cannot then copy `requires_grad` from a parameter that was made inside it."""
+    made_inside = [each for each in model.parameters() if each.is_inference() and each.requires_grad]
+    try:
+        for parameter in made_inside:
+            parameter.requires_grad = False
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        with torch.inference_mode():
+            for parameter in made_inside:
+                parameter.requires_grad = True
 
 
 @torch.library.custom_op("holdall::graph_input", mutates_args=())
@@ -117,6 +139,11 @@ class _Watcher(TorchFunctionMode):
         if _IN_PLACE.fullmatch(getattr(function, "__name__", "")) and args and type(args[0]) in (Tensor, nn.Parameter):
             # Export stands in only for the tensors of modules that it can see. It would really change this one.
             raise _side_effect(f"changes a tensor that it holds, in {located(users_frame())}", may_train=True)
+        if function is Tensor.__bool__ and sys._getframe(1).f_code.co_name == "_detect_is_causal_mask":
+            return False  # a Transformer then applies its mask as it is, to the same effect
+        if function is Tensor.__setitem__ and getattr(args[1], "dtype", None) is torch.bool:
+            for size, masked in zip(args[0].shape, args[1].shape, strict=False):
+                torch._check(size == masked)  # which a fake tensor takes for granted
         last = next(iter(reversed(self._nodes)))
         self._guards.torch_asks = True
         try:

@@ -1,6 +1,7 @@
 """The types of the numbers that a kernel computes with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from llvmlite import ir
@@ -18,9 +19,9 @@ class Type:
         return f"{self.kind[0]}{self.bits}" + (f"x{self.lanes}" if self.lanes else "")
 
     def vector(self, lanes: int | None) -> "Type":
-        return replace(self, lanes=lanes)
+        return self if lanes == self.lanes else Type(self.kind, self.bits, lanes)
 
-    @property
+    @cached_property
     def scalar(self) -> "Type":
         return self.vector(None)
 
@@ -33,7 +34,7 @@ class Type:
         """Bytes in one element."""
         return self.bits // 8
 
-    @property
+    @cached_property
     def llvm(self) -> Any:
         element = _FLOATS[self.bits]() if self.is_float else ir.IntType(self.bits)
         return ir.VectorType(element, self.lanes) if self.lanes else element

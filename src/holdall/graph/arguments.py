@@ -7,10 +7,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from holdall.errors import InputError, MissingKeyError
+from holdall.graph.ir import Graph, Node
+from holdall.graph.ops import Reduce, Scan
 from holdall.graph.signature import Array, Fields, Fixed, Form, Items, Jagged, Keyed
-from holdall.kernels.terms import INTEGERS, DType
+from holdall.kernels.terms import INTEGERS, Call, DType, walk
 
 Taken: TypeAlias = tuple[list[Any], list[int], tuple[Sequence[int], ...]]
+
+
+class Wanted(NamedTuple):
+    """An input of the graph."""
+
+    name: str
+    dtype: DType
+    narrows: bool  # whether wider integers may stand in, if they fit: not where a sum or a product of them might not
+
+    @staticmethod
+    def of(graph: Graph) -> list["Wanted"]:
+        computed: set[Node] = set()  # those whose integers go into arithmetic of the same size
+        for node in reversed(graph.nodes):
+            term = getattr(node.op, "term", None) or getattr(node.op, "epilogue", None)
+            calls = [part for part in walk(term) if isinstance(part, Call)] if term else []
+            dtypes = {call.dtype for call in calls if call.function in ("add", "sub", "mul", "neg", "abs")}
+            if node in computed or isinstance(node.op, Reduce | Scan):
+                dtypes.add(node.outputs[0].dtype)
+            computed |= {x.node for x in node.inputs if x.dtype in dtypes and x.dtype in INTEGERS}
+        return [Wanted(x.op.name, x.dtype, x.node not in computed) for x in graph.inputs]  # type: ignore[attr-defined]
 
 
 class JaggedParts(NamedTuple):
@@ -23,21 +45,23 @@ class JaggedParts(NamedTuple):
 class Arrays:
     """The convention for NumPy. A subclass has another library's."""
 
-    def take_all(self, values: Sequence[Any], inputs: Sequence[tuple[str, DType]]) -> Taken:
+    def take_all(self, values: Sequence[Any], inputs: Sequence[Wanted]) -> Taken:
         """The arrays that the kernels will read, their addresses and their shapes."""
         arrays = [self.take(value, *input) for value, input in zip(values, inputs, strict=True)]
         return arrays, [array.ctypes.data for array in arrays], tuple([array.shape for array in arrays])
 
-    def take(self, value: Any, name: str, dtype: DType) -> NDArray[Any]:
+    def take(self, value: Any, name: str, dtype: DType, narrows: bool = True) -> NDArray[Any]:
         """A contiguous array of this dtype. Integers of another size are converted."""
         if not isinstance(value, np.ndarray) and not hasattr(value, "__array__"):
             raise InputError(f"{name} must be an array of {dtype}, not {type(value).__name__}")
-        if isinstance(value, np.ma.MaskedArray):
+        if type(value).__name__ == "MaskedArray":  # to import its module would delay the first call
             raise InputError(f"{name} is a masked array: fill it first")
         array = self.as_numpy(value)
         if array.dtype != dtype:
             if array.dtype.name != dtype and (array.dtype.kind not in "iu" or dtype not in INTEGERS):
                 raise InputError(f"{name} must be {dtype}, not {array.dtype}")
+            if not narrows and not np.can_cast(array.dtype, dtype):
+                raise InputError(f"{name} must be {dtype}, in which the model computes with it, not {array.dtype}")
             converted = array.astype(dtype)
             if dtype in INTEGERS and len(lost := array[converted != array]):
                 raise InputError(f"{name} holds {lost[0]}, but the model was compiled for {dtype}, which cannot")

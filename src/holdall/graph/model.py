@@ -15,7 +15,7 @@ import numpy as np
 
 from holdall.codegen import Compiled, launch_cycles, replace_leaves
 from holdall.errors import InputError
-from holdall.graph.arguments import Arrays, indices_in
+from holdall.graph.arguments import Arrays, Wanted, indices_in
 from holdall.graph.ir import Fault, Graph, Node, require
 from holdall.graph.layout import Layout
 from holdall.graph.lowering import Lowering
@@ -41,7 +41,7 @@ class _Plan(NamedTuple):
     """What follows from the sizes of a call."""
 
     sizes: Any  # as the native code reads them
-    outputs: list[tuple[Sequence[int], DType]]
+    outputs: Sequence[tuple[Sequence[int], DType]]
     temporary_bytes: int
     spare_cycles: int  # what a second thread would save, once it is there
 
@@ -75,7 +75,7 @@ class Model:
         self._stages = len({step.stage for step in self._program.steps})
         self._step_nodes = [node for _, node in lowered.steps]
         self._constants = _numbers([array.ctypes.data for array in lowered.constants])  # the graph keeps them alive
-        self._inputs = [(tensor.op.name, tensor.dtype) for tensor in graph.inputs]  # type: ignore[attr-defined]
+        self._inputs = Wanted.of(graph)
         self._plans: dict[object, _Plan] = {}
         self._frames = deque[_Frame]()  # idle
 
@@ -179,7 +179,7 @@ class Model:
 
 def _numbers(values: Sequence[int]) -> Any:
     numbers = (ctypes.c_int64 * len(values))()
-    numbers[:] = values  # far quicker than passing them to the constructor
+    numbers[:] = [*values]  # far quicker than passing them to the constructor
     return numbers
 
 

@@ -12,6 +12,10 @@ from holdall.graph.sizes import Size, evaluate, evaluator, symbol, symbols_in, t
 RELATIONS: dict[str, Callable[[Any, int], Any]] = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
+class UnmetCondition(InputError):
+    """The inputs have the right form, but sizes that the graph was not made for."""
+
+
 class Solved(NamedTuple):
     """A symbol that an input shows: along this axis, its size is `factor * symbol + rest`."""
 
@@ -54,7 +58,9 @@ class Sizing:
         for rule in self.rules:
             if isinstance(rule, Solved):
                 name, input, axis, factor, rest = rule
-                value, left = divmod(shapes[input][axis] - (rest and evaluate(rest, sizes)), factor)
+                value, left = divmod(
+                    shapes[input][axis] - (rest if isinstance(rest, int) else evaluate(rest, sizes)), factor
+                )
                 if left or value < 0:
                     raise self._misfit(input, shapes, sizes)
                 sizes[name] = value
@@ -64,7 +70,7 @@ class Sizing:
             raise self._misfit(_first_difference(shapes, wanted), shapes, sizes)
         for condition, value in zip(self.conditions, *self._tested(sizes), strict=True):
             if not RELATIONS[condition.relation](value, 0):
-                raise InputError(
+                raise UnmetCondition(
                     f"the model was compiled for {condition.size} {condition.relation} 0, because of "
                     f"{condition.source}, but this call has {_shown(sizes, condition.size)}"
                 )
@@ -77,7 +83,7 @@ class Sizing:
         if rule.offsets is None:
             value: int = a // b if rule.kind == "quotient" else min(a, b)
             if value < 0:
-                raise InputError(f"the model cannot take a call with {_shown(sizes, rule.a, rule.b)}")
+                raise UnmetCondition(f"the model cannot take a call with {_shown(sizes, rule.a, rule.b)}")
             return value
         if not 0 <= a <= b < shapes[rule.offsets][0]:
             raise self._misfit(rule.offsets, shapes, sizes)

@@ -178,4 +178,6 @@ def _converted(x: Value, element: Type) -> Value:
         x = x.to(f32)
     if element == boolean:
         return x != 0
-    return math.saturated(x, element) if x.type.is_float and not element.is_float else x.to(element)
+    if x.type.is_float and not element.is_float:  # a NaN gives the least integer, as on x86, and so is nobody's id
+        return math.saturated((x != x).where(float("-inf"), x), element)
+    return x.to(element)

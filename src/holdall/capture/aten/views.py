@@ -54,8 +54,9 @@ translates(aten.permute)(lambda at, x, dims: permuted(x, [axis_of(x, dim) for di
 def squeeze(at: Site, x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     """An axis of unknown size stays, where torch would drop it from a call in which it is 1."""
     dims = range(len(x.shape)) if dim is None else [dim] if isinstance(dim, int) else dim
+    harmless = len(dims) == len(x.shape) and not isinstance(dim, int) and _ignores_leading_axis(at.node)
     for axis in (axis_of(x, dim) for dim in dims if x.shape):
-        if not (all(size == 1 for size in x.shape[:axis]) and _ignores_leading_axis(at.node)) and x.shape[axis] != 1:
+        if not (harmless and all(size == 1 for size in x.shape[:axis])) and x.shape[axis] != 1:
             at.symbols.assume(x.shape[axis] - 1, "!=", f"{at.source}, which would squeeze that axis too")
     return reshaped(x, at.shape)
 

@@ -6,17 +6,16 @@ Writing straight into concatenations and planning the arena come after these, in
 
 import sys
 from collections.abc import Callable
-from functools import partial, update_wrapper
 
 from holdall.codegen import debug_level
 from holdall.errors import InputError
 from holdall.graph.ir import Graph
+from holdall.graph.passes import weights
 from holdall.graph.passes.constants import fold_constants, fold_scales
 from holdall.graph.passes.fusion import fuse_terms
 from holdall.graph.passes.lookups import merge_lookups
 from holdall.graph.passes.products import halve_interactions, reduce_thin_products
 from holdall.graph.passes.simplify import drop_repeats, simplify_views
-from holdall.graph.passes.weights import Observe, pack_weights
 from holdall.kernels.cpu.inference.panels import FORMATS
 
 PASSES: list[Callable[[Graph], Graph]] = [
@@ -33,12 +32,15 @@ PASSES: list[Callable[[Graph], Graph]] = [
 ]
 
 
-def optimize(graph: Graph, dense: str = "fp32", observe: Observe | None = None) -> Graph:
+def optimize(graph: Graph, dense: str = "fp32", observe: weights.Observe | None = None) -> Graph:
     """Weights are packed last, as `dense`: no pass can read them afterwards."""
     if dense not in FORMATS:
         raise InputError(f"dense must be one of {', '.join(map(repr, FORMATS))}, not {dense!r}")
-    last = update_wrapper(partial(pack_weights, format=dense, observe=observe), pack_weights)
-    for step in [*PASSES, last]:
+
+    def pack_weights(graph: Graph) -> Graph:
+        return weights.pack_weights(graph, dense, observe)
+
+    for step in [*PASSES, pack_weights]:
         before, graph = graph, step(graph)
         graph.verify()
         if graph is not before and debug_level() >= 2:

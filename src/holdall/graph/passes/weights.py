@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from holdall.errors import InputError
 from holdall.graph.ir import Constant, Graph, Node, Tensor, constant
 from holdall.graph.ops import Linear, MatMul
+from holdall.graph.ops.products import PRODUCT, fixed
 from holdall.graph.passes.constants import value_of
+from holdall.kernels import terms
 from holdall.kernels.cpu.inference import panels
 
 Observe: TypeAlias = Callable[[Graph], Iterable[list[NDArray[Any]]]]
@@ -30,7 +32,12 @@ def pack_weights(graph: Graph, format: str = "fp32", observe: Observe | None = N
         if not _is_layer(node, format):
             return None
         x, weights, *operands = node.inputs
-        return Linear(format, weights.shape[1], node.op.epilogue)(x, *packed[weights], *operands)  # type: ignore[arg-type, attr-defined]
+        arrays, epilogue = packed[weights], node.op.epilogue  # type: ignore[attr-defined]
+        if format == "fp16":  # its scales are one more operand
+            scaled = terms.call("mul", PRODUCT, terms.Argument(1, "float32"))
+            moved = (terms.Argument(number, operand.dtype) for number, operand in enumerate(operands, 2))
+            epilogue = terms.substituted(epilogue, [scaled, *moved])
+        return Linear(format, fixed(weights.shape[1]), epilogue)(x, *arrays, *operands)
 
     return graph.rewritten(as_linear)
 
@@ -45,11 +52,14 @@ def _is_layer(node: Node, format: str) -> bool:
 
 def _packed(weights: Constant, format: str, samples: list[NDArray[Any]]) -> list[Tensor]:
     name, matrix = weights.name, weights.array
-    largest = np.finfo(np.float16 if format == "fp16" else np.float32).max
-    if len(beyond := matrix[~(abs(matrix) <= largest)]):
+    if len(beyond := matrix[~np.isfinite(matrix)]):
         raise InputError(f"{name} holds {beyond[0]}, which {format} cannot: use dense='fp32'")
-    if format != "int8":
-        return [constant(name, panels.pack(matrix.astype(panels.FORMATS[format])))]
+    if format == "fp32":
+        return [constant(name, panels.pack(matrix))]
+    if format == "fp16":
+        # A power of two lifts each column to the top of fp16's range, which folding a batch norm may have left.
+        factors = np.ldexp(np.float32(1), (np.frexp(abs(matrix).max(axis=0))[1] - 15).clip(min=-100))
+        return [constant(name, panels.pack((matrix / factors).astype(np.float16))), constant(f"{name}.scales", factors)]
     # Each row has a scale too, so that the small weights of a large input keep their digits.
     row_scales = _nonzero(abs(matrix).max(axis=1))
     column_scales = _nonzero(abs(matrix / row_scales[:, None]).max(axis=0) / panels.LARGEST_CODE)

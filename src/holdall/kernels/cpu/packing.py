@@ -1,5 +1,6 @@
 """Codes of less than a byte, to and from a vector with a byte for each. Only their own bytes are touched."""
 
+import operator
 from functools import reduce
 
 from holdall.codegen import Pointer, Value, u8, u32
@@ -10,7 +11,7 @@ def load_packed(address: Pointer, lanes: int, bits: int) -> Value:
     size, in_a_word = -(-lanes * bits // 8), u32.bits // bits
     words = address.load(size).padded(size + -size % u32.size).view(u32)
     shifts = address.k.lane_numbers(u32.vector(lanes)) % in_a_word * bits
-    return (words.shuffle([lane // in_a_word for lane in range(lanes)]) >> shifts & 2**bits - 1).to(u8)
+    return (words.shuffle([lane // in_a_word for lane in range(lanes)]) >> shifts & (1 << bits) - 1).to(u8)
 
 
 def store_packed(address: Pointer, codes: Value, bits: int) -> None:
@@ -20,4 +21,4 @@ def store_packed(address: Pointer, codes: Value, bits: int) -> None:
         codes.shuffle([min(first + place, lanes) for first in range(0, lanes, in_a_byte)]) << place * bits
         for place in range(in_a_byte)
     )
-    address.store(reduce(Value.__or__, places))
+    address.store(reduce(operator.or_, places))

@@ -67,12 +67,12 @@ def _widened(x: Wire) -> Wire:
 
 
 def _converted(x: Wire, dtype: DType) -> Wire:
-    """On the way to an integer, a float saturates and a NaN is 0. ONNX leaves both undefined."""
+    """On the way to an integer, a float saturates and a NaN is the least. ONNX leaves both undefined."""
     if "float16" in (x.dtype, dtype):
         x = x.to("float32")
     if "float" not in x.dtype or dtype not in INTEGERS:
         return x.to(dtype)
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    low, high = x <= float(least), x >= float(most)
-    inside = ((x > float(least)) & ~high).where(x, 0.0).to(_WIDER.get(dtype, dtype))
+    low, high = ~(x > float(least)), x >= float(most)
+    inside = (~low & ~high).where(x, 0.0).to(_WIDER.get(dtype, dtype))
     return low.where(least, high.where(most, inside)).to(dtype)
