@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from holdall.graph.ir import Graph, Node, Tensor
 from holdall.graph.ops import Map, MatMul, Reduce
@@ -16,11 +17,14 @@ LARGEST_TERM = 120  # parts. A larger one saves little more, and the code of a p
 
 def fuse_terms(graph: Graph) -> Graph:
     """g(f(x))  →  one map,    Σ f(x)  →  one reduction,    f(a · b)  →  a product with f as its epilogue."""
-    return until_settled(until_settled(graph, _absorb_maps), _join_product)
+    # A map between a product and a reduction goes to the product, which has the numbers in registers first.
+    for rule in (partial(_absorb_maps, Map), _join_product, partial(_absorb_maps, Reduce)):
+        graph = until_settled(graph, rule)
+    return graph
 
 
-def _absorb_maps(node: Node, readers: Counter[Tensor]) -> Tensor | None:
-    if not isinstance(node.op, Map | Reduce):
+def _absorb_maps(kind: type[Map | Reduce], node: Node, readers: Counter[Tensor]) -> Tensor | None:
+    if not isinstance(node.op, kind):
         return None
     shape = broadcast(*(x.shape for x in node.inputs))
     term, inputs = node.op.term, node.inputs

@@ -15,6 +15,7 @@ from holdall.kernels.terms import Term
 
 TALLEST = 6  # rows in a tile
 WIDEST = 4  # panels in a tile
+UNROLL = 4  # of the tallest tile's loop. It counts where another thread shares the core
 
 
 class Block(NamedTuple):
@@ -86,15 +87,20 @@ def _tile(k: Builder, block: Block, height: int, count: int, columns: Value | No
     with k.when(block.resumes, rarely=True):
         for place, total in sums.items():
             total.set(load(block.out, *place).broadcast(lanes).view(element))
-    depth, sifted = block.left.shape[1], 0
+    depth, done = block.left.shape[1], 0
     if height == 1 and block.finite and known(block.left.strides[1], 1):
         # One row waits for the weights to arrive, and after a ReLU it has no use for half of them.
-        sifted = depth - depth % u64.bits
-        with k.loop(0, sifted, u64.bits) as first:
+        done = depth - depth % u64.bits
+        with k.loop(0, done, u64.bits) as first:
             needed = k.variable((block.left.at(0).load(first, u64.bits) != 0).view(u64).lane(0))
             with k.while_(lambda: needed != 0, step=lambda: needed.set(needed & needed - 1)):
                 _accumulate(k, block, sums, first + (needed & -needed).bit_length().view(i64) - 1)
-    with k.loop(sifted, depth) as level:
+    elif height == TALLEST and element.is_float:  # LLVM would reorder integer sums, and run out of registers
+        done = depth - depth % UNROLL
+        with k.loop(0, done, UNROLL) as level:
+            for further in range(UNROLL):
+                _accumulate(k, block, sums, level + further)
+    with k.loop(done, depth) as level:
         _accumulate(k, block, sums, level)
     with k.when(block.finishes):
         for place, total in sums.items():
