@@ -14,6 +14,10 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Tests compile into a cache of their own, which the processes they start share."""
+    if hasattr(config, "workerinput"):  # one of several processes, which has inherited all this
+        return
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_WAIT_POLICY"] = "passive"  # or each one's idle threads would spin on the others' cores
     folder = tempfile.TemporaryDirectory(prefix="holdall-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["HOLDALL_CACHE_DIR"] = folder.name

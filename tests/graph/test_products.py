@@ -45,6 +45,17 @@ def product_with(matrix, dense, observe=None):
     return model_of(optimize(graph_of([x], ops.MatMul()(x, constant("w", np.float32(matrix)))), dense, observe))
 
 
+def test_zeros_in_the_input_change_no_bit_of_the_result(lanes):
+    random = np.random.default_rng(0)
+    matrix = random.normal(size=(600, 130))
+    x = (random.normal(size=(120, 600)) * (random.random((120, 600)) < np.linspace(0, 1, 120)[:, None])).astype("f")
+    model = product_with(matrix, "fp32")
+    (whole,) = model(x)
+    np.testing.assert_allclose(whole, x @ matrix, atol=1e-3)
+    for rows in (slice(0, 30), slice(90, 120), slice(60, 61)):
+        np.testing.assert_array_equal(model(x[rows])[0], whole[rows])
+
+
 def test_a_zero_times_a_weight_that_is_not_finite_is_not_zero():
     assert np.isnan(product_with(np.full((64, 2), np.inf), "fp32")(np.zeros((1, 64), np.float32))[0]).all()
 

@@ -73,6 +73,10 @@ class Builder:
         """An uninitialised record on the stack."""
         return record(self, self._allocate(i64, count=-(-record.itemsize // i64.size)))
 
+    def local_array(self, element: Type, count: int) -> Pointer:
+        """Uninitialised numbers on the stack."""
+        return Pointer(self, element, self._allocate(element, count))
+
     def pointer(self, address: Value, element: Type) -> Pointer:
         return Pointer(self, element, self.ir.inttoptr(address.ir, POINTER))
 

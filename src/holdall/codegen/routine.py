@@ -23,7 +23,9 @@ class Routine(Generic[P]):
     def __repr__(self) -> str:
         return f"{self._emitter.__module__}.{self._emitter.__qualname__}"
 
-    def __call__(self, k: Builder, *arguments: P.args, **_: P.kwargs) -> None:
+    def __call__(self, k: Builder, *arguments: P.args, **keywords: P.kwargs) -> None:
+        if keywords:
+            raise TypeError(f"{self} takes its arguments by position")
         passed: list[Any] = []
 
         def take(leaf: Any) -> object:

@@ -140,9 +140,9 @@ class Arrays:
         raise InputError(f"the arrays of {name} must differ only in their widths, which are {[*form.widths]}")
 
     def rebuild(self, form: Form, outputs: Sequence[Any]) -> Any:
+        if isinstance(form, Array):  # in a tenth of the time of a pattern
+            return outputs[form.index]
         match form:
-            case Array(index):
-                return outputs[index]
             case Jagged(values, offsets, weights, keys):
                 weighted = None if weights is None else outputs[weights]
                 return self.jagged(JaggedParts(outputs[values], outputs[offsets], weighted, keys and [*keys]))

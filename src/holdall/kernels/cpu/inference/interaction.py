@@ -38,7 +38,7 @@ def pairs(k: Builder, worker: Worker, x: View, upper: bool, diagonal: bool, out:
             needed = (0, least(column + WIDTH, fields)) if upper else (column, fields - column)
             products = square.part(needed, (column, WIDTH))
             block = Block(rows.part(needed), panels + column * width, 0, products, Argument(0, "float32"), [], no, yes)
-            multiply_block(k, block)
+            multiply_block(k, block.at_run_time(k))
         filled = k.variable(0, i64)
         with k.loop(fields) as row:
             start, length = (row + gap, fields - row - gap) if upper else (0, row + 1 - gap)

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 from holdall.codegen import Builder, Operand, Pointer, Value, f32, i16, i32, i64, routine, u32
 from holdall.kernels import terms
 from holdall.kernels.cpu.inference.panels import LARGEST_CODE, WIDTH, pack_now
+from holdall.kernels.cpu.inference.sparse import multiply_sparse_block
 from holdall.kernels.cpu.inference.team import Worker
-from holdall.kernels.cpu.inference.tiles import TALLEST, WIDEST, Block, multiply_block
+from holdall.kernels.cpu.inference.tiles import COLUMNS, ROWS, TALLEST, Block, multiply_block
 from holdall.kernels.cpu.inference.views import View, at_run_time, cover, least, parts, unravel
 from holdall.kernels.terms import Argument, Term
 
-ROWS = 16 * TALLEST  # more make better use of a panel once it is fetched, until they overflow the second cache
-COLUMNS = WIDEST * WIDTH
 DEPTH = 512  # a panel of more levels would overflow the first cache; fewer, and the sums go to memory more often
 SCRATCH_TO_PACK = DEPTH * COLUMNS * f32.size
 
@@ -90,8 +89,11 @@ def multiply(
             else:
                 panels, stride = right[0].moved(column // WIDTH, level).address, math.prod(right[0].shape[1:])
             part = factors.part((0, area[0][1]), levels)
-            flags = level > 0, level + DEPTH >= depth, not isinstance(right, Unpacked)
-            multiply_block(k, Block(part, panels, stride, result, epilogue, extras, *flags))
+            work = Block(part, panels, stride, result, epilogue, extras, level > 0, level + DEPTH >= depth)
+            if isinstance(right, Unpacked):  # it may hold an infinity, which makes a zero count
+                multiply_block(k, work.at_run_time(k))
+            else:
+                multiply_sparse_block(k, work.at_run_time(k))
 
 
 def _rescaled(epilogue: Term, operands: Sequence[View]) -> Term:

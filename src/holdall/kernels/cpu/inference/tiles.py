@@ -5,16 +5,18 @@ does not depend on the rows beside it, on the size of the batch or on the count 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from holdall.codegen import Builder, Operand, Pointer, Target, Value, Variable, f32, i16, i32, i64, routine, u64
+from holdall.codegen import Builder, Operand, Pointer, Target, Value, f32, i16, i32, i64, routine
 from holdall.kernels import terms
 from holdall.kernels.cpu.inference.panels import WIDTH
-from holdall.kernels.cpu.inference.views import View, at_run_time, known
+from holdall.kernels.cpu.inference.views import View, at_run_time
 from holdall.kernels.terms import Term
 
 TALLEST = 6  # rows in a tile
 WIDEST = 4  # panels in a tile
+ROWS = 16 * TALLEST  # in a block. More make better use of a panel once it is fetched, until they overflow the cache
+COLUMNS = WIDEST * WIDTH  # in a block
 UNROLL = 4  # of the tallest tile's loop. It counts where another thread shares the core
 
 
@@ -32,7 +34,16 @@ class Block(NamedTuple):
     operands: Sequence[View]
     resumes: Value  # whether `out` holds the sums over the depth before this
     finishes: Value  # whether this is the last of the depth
-    finite: bool = False  # whether the panels are known to be, so that a zero on the left can be passed over
+
+    @property
+    def together(self) -> int:
+        """How many rows of the right-hand side make one level of the depth."""
+        return 1 if self.left.dtype == "float32" else 2
+
+    def at_run_time(self, k: Builder) -> "Block":
+        """So that layers with the same epilogue share their code."""
+        left, out, *operands = (at_run_time(k, view) for view in (self.left, self.out, *self.operands))
+        return self._replace(left=left, panel_stride=k.coerce(self.panel_stride, i64), out=out, operands=operands)
 
     def moved(self, row: Operand, column: Operand) -> "Block":
         return self._replace(
@@ -50,14 +61,9 @@ def shapes(target: Target) -> list[tuple[int, int]]:
     return [(height, max(count for count in (1, 2, WIDEST) if height * count <= room)) for height in heights]
 
 
-def multiply_block(k: Builder, block: Block) -> None:
-    left, out, *operands = (at_run_time(k, view) for view in (block.left, block.out, *block.operands))
-    _sweep(k, block._replace(left=left, panel_stride=k.coerce(block.panel_stride, i64), out=out, operands=operands))
-
-
 @routine
-def _sweep(k: Builder, block: Block) -> None:
-    """A panel stays in the first cache while all the rows pass it. Layers with the same epilogue share this code."""
+def multiply_block(k: Builder, block: Block) -> None:
+    """A panel stays in the first cache while all the rows pass it."""
     rows, columns = block.out.shape
     first = k.constant(0, i64)
     for height, count in shapes(k.target):
@@ -72,57 +78,70 @@ def _sweep(k: Builder, block: Block) -> None:
 
 @routine
 def _tile(k: Builder, block: Block, height: int, count: int, columns: Value | None = None) -> None:
-    """`height` rows of `count` panels, or just so many `columns` of one."""
-    lanes, element = k.target.lanes, block.left.address.element
-    starts = range(0, count * WIDTH, lanes)
-    sums = {(row, start): k.variable(0, element.vector(lanes)) for row in range(height) for start in starts}
-
-    def load(view: View, row: int, start: int) -> Value:
-        return view.at(row).load(start, lanes, None if columns is None else columns - start)
-
-    def store(row: int, start: int, vector: Value) -> None:
-        place = block.out.moved(row).address + start
-        place.store(vector) if columns is None else place.store_first(columns - start, vector)
-
-    with k.when(block.resumes, rarely=True):
-        for place, total in sums.items():
-            total.set(load(block.out, *place).broadcast(lanes).view(element))
     depth, done = block.left.shape[1], 0
-    if height == 1 and block.finite and known(block.left.strides[1], 1):
-        # One row waits for the weights to arrive, and after a ReLU it has no use for half of them.
-        done = depth - depth % u64.bits
-        with k.loop(0, done, u64.bits) as first:
-            needed = k.variable((block.left.at(0).load(first, u64.bits) != 0).view(u64).lane(0))
-            with k.while_(lambda: needed != 0, step=lambda: needed.set(needed & needed - 1)):
-                _accumulate(k, block, sums, first + (needed & -needed).bit_length().view(i64) - 1)
-    elif height == TALLEST and element.is_float:  # LLVM would reorder integer sums, and run out of registers
-        done = depth - depth % UNROLL
-        with k.loop(0, done, UNROLL) as level:
-            for further in range(UNROLL):
-                _accumulate(k, block, sums, level + further)
-    with k.loop(done, depth) as level:
-        _accumulate(k, block, sums, level)
-    with k.when(block.finishes):
-        for place, total in sums.items():
-            operands = [load(operand, *place) for operand in block.operands]
-            store(*place, terms.emit(k, block.epilogue, [total, *operands]).broadcast(lanes))
-    with k.otherwise():
-        for place, total in sums.items():
-            store(*place, total.view(f32))
+    with Tile(k, block, height, count, columns) as tile:
+        if height == TALLEST and block.together == 1:  # LLVM would reorder integer sums, and run out of registers
+            done = depth - depth % UNROLL
+            with k.loop(0, done, UNROLL) as level:
+                for further in range(UNROLL):
+                    tile.add(level + further)
+        with k.loop(done, depth) as level:
+            tile.add(level)
 
 
-def _accumulate(k: Builder, block: Block, sums: dict[tuple[int, int], Variable], level: Value) -> None:
-    """Add one level of the depth to each sum."""
-    lanes, together = k.target.lanes, 1 if block.left.dtype == "float32" else 2
-    panels = block.panels + level * (WIDTH * together)
-    places = {start: panels + start // WIDTH * block.panel_stride + start % WIDTH * together for _, start in sums}
-    weights = {start: place.load(lanes * together) for start, place in places.items()}
-    for (row, start), total in sums.items():
-        factor = block.left.at(row).load(level).broadcast(lanes)
-        if together == 1:
-            total.set(weights[start].to(f32).multiply_add(factor, total))
+class Tile:
+    """The sums for the first `height` rows of `count` panels, or for just so many `columns` of one.
+
+    They are in registers inside a `with` block, and are stored at its end.
+    """
+
+    def __init__(self, k: Builder, block: Block, height: int, count: int, columns: Value | None = None) -> None:
+        self._k, self._block, self._columns, self._lanes = k, block, columns, k.target.lanes
+        self._starts = range(0, count * WIDTH, self._lanes)
+        type = block.left.address.element.vector(self._lanes)
+        self._sums = {(row, start): k.variable(0, type) for row in range(height) for start in self._starts}
+
+    def __enter__(self) -> Self:
+        with self._k.when(self._block.resumes):
+            for place, total in self._sums.items():
+                total.set(self._load(self._block.out, *place).view(total.type.scalar))
+        return self
+
+    def add(self, level: Value) -> None:
+        """One level of the depth."""
+        block, together = self._block, self._block.together
+        first = block.panels + level * (WIDTH * together)
+        weights = {
+            start: (first + start // WIDTH * block.panel_stride + start % WIDTH * together).load(self._lanes * together)
+            for start in self._starts
+        }
+        for (row, start), total in self._sums.items():
+            factor = block.left.at(row).load(level).broadcast(self._lanes)
+            if together == 1:
+                total.set(weights[start].to(f32).multiply_add(factor, total))
+            else:
+                total += _pair_products(weights[start].to(i16), factor.view(i16))
+
+    def __exit__(self, *_: object) -> None:
+        k, block = self._k, self._block
+        with k.when(block.finishes):
+            for place, total in self._sums.items():
+                operands = [self._load(operand, *place) for operand in block.operands]
+                self._store(terms.emit(k, block.epilogue, [total, *operands]).broadcast(self._lanes), *place)
+        with k.otherwise():
+            for place, total in self._sums.items():
+                self._store(total.view(f32), *place)
+
+    def _load(self, view: View, row: int, start: int) -> Value:
+        count = None if self._columns is None else self._columns - start
+        return view.at(row).load(start, self._lanes, count).broadcast(self._lanes)
+
+    def _store(self, vector: Value, row: int, start: int) -> None:
+        place = self._block.out.moved(row).address + start
+        if self._columns is None:
+            place.store(vector)
         else:
-            total += _pair_products(weights[start].to(i16), factor.view(i16))
+            place.store_first(self._columns - start, vector)
 
 
 def _pair_products(a: Value, b: Value) -> Value:
