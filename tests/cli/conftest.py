@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from holdall.app.train import train
-from holdall.cli import main
+from holdall.cli import main, progress
 from tests.data.files import write
 
 ODD_NAME = "[/bold] :smile: a.b"
@@ -40,6 +40,7 @@ def holdall_command(capsys, tmp_path, monkeypatch):
     write_data(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(progress, "LOG_SECONDS", float("inf"))  # so that stderr does not depend on the machine's speed
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stopped:

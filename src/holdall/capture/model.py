@@ -27,8 +27,8 @@ class _Tensors(Arrays):
     def take_all(self, values: Sequence[Any], inputs: Sequence[Wanted]) -> Taken:
         addresses, shapes = [], []
         try:
-            for value, (_, dtype, _) in zip(values, inputs, strict=True):
-                usable = type(value) in _PLAIN and value.dtype is _DTYPES[dtype] and value.is_cpu
+            for number, value in enumerate(values):
+                usable = type(value) in _PLAIN and value.dtype is _DTYPES[inputs[number].dtype] and value.is_cpu
                 if not (usable and value.is_contiguous() and not value.is_neg() and (address := value.data_ptr())):
                     break
                 addresses.append(address)
@@ -53,12 +53,14 @@ class _Tensors(Arrays):
     def allocate(self, types: Sequence[tuple[Sequence[int], DType]], addresses: list[int]) -> list[Any]:
         tensors = []
         for shape, dtype in types:
-            tensors.append(tensor := _EMPTY[dtype].new_empty(shape))
+            tensors.append(tensor := _EMPTY[dtype].new_empty(*shape or [()]))  # sizes are parsed faster than a tuple
             addresses.append(tensor.data_ptr())
         return tensors
 
     def jagged_parts(self, value: Any, name: str) -> JaggedParts:
         """From one of our jagged tensors or of TorchRec's."""
+        if type(value) is KeyedJaggedTensor and value._strides is None and value._inverse is None:
+            return JaggedParts(value._values, value.offsets(), value._weights, value._keys)  # as below, but sooner
         if not hasattr(value, "weights_or_none"):
             if isinstance(value, Mapping):
                 return super().jagged_parts(value, name)

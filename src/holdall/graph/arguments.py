@@ -32,7 +32,8 @@ class Wanted(NamedTuple):
             if node in computed or isinstance(node.op, Reduce | Scan):
                 dtypes.add(node.outputs[0].dtype)
             computed |= {x.node for x in node.inputs if x.dtype in dtypes and x.dtype in INTEGERS}
-        return [Wanted(x.op.name, x.dtype, x.node not in computed) for x in graph.inputs]  # type: ignore[attr-defined]
+        named = zip(graph.input_names, graph.inputs, strict=True)
+        return [Wanted(name, x.dtype, x.node not in computed) for name, x in named]
 
 
 class JaggedParts(NamedTuple):

@@ -11,7 +11,7 @@ built, whether by a pass or from a file. A graph is whatever its outputs depend 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -170,15 +170,24 @@ class Graph:
         """How many nodes read each tensor. The graph's caller counts as one."""
         return Counter(tensor for inputs in (self.outputs, *(n.inputs for n in self.nodes)) for tensor in {*inputs})
 
+    @property
+    def input_names(self) -> list[str]:
+        return [tensor.op.name for tensor in self.inputs if isinstance(tensor.op, Input)]
+
     def verify(self) -> None:
         """The rules that no node can check on its own."""
         declared = [node.outputs[0] for node in self.nodes if isinstance(node.op, Input)]
         require(declared == [*self.inputs], "the graph's inputs must be its Input nodes, each once")
 
-    def rewritten(self, rule: Callable[[Node, Counter[Tensor]], Tensor | Sequence[Tensor] | None]) -> Graph:
+    def rewritten(
+        self,
+        rule: Callable[[Node, Counter[Tensor]], Tensor | Sequence[Tensor] | None],
+        replacing: Mapping[Tensor, Tensor] | None = None,
+    ) -> Graph:
         """Offer each node to `rule`, with its inputs already rewritten and with the counts of readers so far.
 
-        The rule returns what replaces the node's results, or None. If it changes nothing, this graph is returned.
+        The rule returns what replaces the node's results, or None. `replacing` does so for tensors of this graph.
+        If nothing changes, this graph is returned.
         """
         new: dict[Tensor, Tensor] = {}
         readers = Counter[Tensor]()
@@ -187,6 +196,7 @@ class Graph:
             node = old if inputs == old.inputs else Node(old.op, inputs)
             results = rule(node, readers) or node.outputs
             for before, after in zip(old.outputs, [results] if isinstance(results, Tensor) else results, strict=True):
+                after = (replacing or {}).get(before, after)
                 require(after.type == before.type, f"a rule turned {old.op} from {before.type} into {after.type}")
                 new[before] = after
                 readers[after] += self.readers[before]
@@ -197,13 +207,13 @@ class Graph:
         """Each node as a line of text."""
         lines = {}
         for node in self.nodes:
-            results = ", ".join(f"{self._names[tensor]}: {tensor.type}" for tensor in node.outputs)
-            lines[node] = " ".join([results, "=", str(node.op), *(self._names[tensor] for tensor in node.inputs)])
+            results = ", ".join(f"{self.names[tensor]}: {tensor.type}" for tensor in node.outputs)
+            lines[node] = " ".join([results, "=", str(node.op), *(self.names[tensor] for tensor in node.inputs)])
         return lines
 
     def __str__(self) -> str:
-        return "\n".join([*self.lines().values(), " ".join(["return", *(self._names[x] for x in self.outputs)])])
+        return "\n".join([*self.lines().values(), " ".join(["return", *(self.names[x] for x in self.outputs)])])
 
     @cached_property
-    def _names(self) -> dict[Tensor, str]:
+    def names(self) -> dict[Tensor, str]:
         return {tensor: f"%{n}" for n, tensor in enumerate(each for node in self.nodes for each in node.outputs)}

@@ -61,6 +61,9 @@ class Model:
     Each call is one entry into native code, with the GIL released.
     """
 
+    # Users hold these objects, so all that is not promised to them is private. The package itself reads `_graph` and
+    # `_signature`, and touches `_native` to compile at once.
+
     _arrays = Arrays()
 
     def __init__(self, graph: Graph, signature: Signature, threads: int | None = None) -> None:
@@ -111,8 +114,8 @@ class Model:
                 raise InputError(f"the model takes ({names}), not {len(args)} arguments and the keywords {[*kwargs]}")
             args = [*args, *(given[name] for name in rest)]
         inputs = [None] * len(self._inputs)
-        for (name, form), value in zip(parameters, args, strict=True):
-            self._arrays.flatten(form, value, name, inputs)
+        for number, (name, form) in enumerate(parameters):
+            self._arrays.flatten(form, args[number], name, inputs)
         return inputs
 
     def _run(self, inputs: Sequence[Any], observer: int = 0) -> list[Any]:

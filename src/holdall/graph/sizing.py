@@ -28,7 +28,7 @@ class Solved(NamedTuple):
 
 class Sizing:
     def __init__(self, graph: Graph, signature: Signature) -> None:
-        self._inputs = [(tensor.op.name, tensor.shape) for tensor in graph.inputs]  # type: ignore[attr-defined]
+        self._inputs = [(name, tensor.shape) for name, tensor in zip(graph.input_names, graph.inputs, strict=True)]
         self.rules = _ordered_rules(graph, signature.derived)
         """How each symbol gets its value, from the inputs and from the symbols before it."""
         self.symbols = [rule.name for rule in self.rules]

@@ -30,14 +30,8 @@ def fold_constants(graph: Graph) -> Graph:
     if not wanted:
         return graph
     signature = Signature(Fields(()), Items("list", tuple(map(Array, range(len(wanted))))))
-    values = dict(zip(wanted, Model(Graph((), (*wanted,)), signature)(), strict=True))
-    originals = iter(graph.nodes)
-
-    def replace(node: Node, _: object) -> list[Tensor]:
-        pairs = zip(next(originals).outputs, node.outputs, strict=True)
-        return [_holding(old, values[old]) if old in values else new for old, new in pairs]
-
-    return graph.rewritten(replace)
+    values = zip(wanted, Model(Graph((), (*wanted,)), signature)(), strict=True)
+    return graph.rewritten(lambda *_: None, replacing={tensor: _holding(tensor, value) for tensor, value in values})
 
 
 def _viewed(node: Node, _: object) -> Tensor | None:

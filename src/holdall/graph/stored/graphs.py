@@ -26,7 +26,7 @@ class _Document:
 
 
 def to_part(graph: Graph, signature: Signature) -> Part:
-    names = {tensor: f"%{n}" for n, tensor in enumerate(each for node in graph.nodes for each in node.outputs)}
+    names = graph.names
     constants = {
         id(t.op.array): (f"{name} {t.op.name}", t.op.array) for t, name in names.items() if isinstance(t.op, Constant)
     }
