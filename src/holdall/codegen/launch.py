@@ -6,6 +6,7 @@ So any number of threads may turn up, and a slow one holds nobody back.
 
 import ctypes
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -104,9 +105,17 @@ def share_openmp(library: str) -> None:
         _openmp_parallel = signature(("GOMP_parallel", ctypes.CDLL(library)))
 
 
+_asked_at = 0.0
+
+
 def launch_cycles() -> int:
-    """About how long it takes to bring in the other threads and to see them off."""
-    return 8_000 if _openmp_parallel else 200_000
+    """About how long it takes to bring in the other threads and to see them off.
+
+    OpenMP's spin for a millisecond or so before they sleep, so a caller who asks that often finds them awake.
+    """
+    global _asked_at
+    before, _asked_at = _asked_at, time.perf_counter()
+    return 8_000 if _openmp_parallel and _asked_at - before < 1e-3 else 200_000
 
 
 def _forget_threads() -> None:

@@ -14,7 +14,7 @@ class Port(NamedTuple):
 
 
 def inputs_of(graph: Graph, signature: Signature) -> list[Port]:
-    names = [tensor.op.name or "input" for tensor in graph.inputs]  # type: ignore[attr-defined]
+    names = [name or "input" for name in graph.input_names]
     notes = {index: note for index, _, note in _arrays(signature.parameters, "")}
     return _ports(graph.inputs, names, notes)
 

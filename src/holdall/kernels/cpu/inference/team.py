@@ -12,7 +12,7 @@ from holdall.codegen import AddressOf, ArrayOf, Builder, Job, Number, Operand, R
 
 # The cycles that make a task. Smaller tasks leave less to wait for at the end of a stage, and cost more tickets.
 TASK_CYCLES = 6_000
-STAGE_CYCLES = 8_000  # what it costs to finish a stage together, and to fetch its results from the other cores
+STAGE_CYCLES = 4_000  # what it costs to finish a stage together, and to fetch its results from the other cores
 SPINS = 2**10  # before a waiting thread offers its core, which the thread that it waits for may need
 
 
