@@ -161,5 +161,5 @@ def test_a_folder_is_refused(tmp_path):
 
 def test_without_onnx_it_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(HoldallError, match=r"pip install 'holdall\[onnx\]'"):
+    with pytest.raises(HoldallError, match="pip install onnx"):
         export_onnx(guarded(), tmp_path / "model.onnx")

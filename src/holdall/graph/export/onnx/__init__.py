@@ -12,7 +12,7 @@ from holdall.graph.stored.atomic import require_writable
 def export_onnx(model: Model, out: str | os.PathLike[str]) -> list[Path]:
     """Write the file `out`, and past 2 GB its weights beside it as `out`.data. Gives the paths."""
     if not find_spec("onnx"):
-        raise HoldallError("exporting to ONNX needs the onnx package: pip install 'holdall[onnx]'")
+        raise HoldallError("exporting to ONNX needs the onnx package: pip install onnx")
     from holdall.graph.export.onnx.files import write
     from holdall.graph.export.onnx.translation import translate
 
