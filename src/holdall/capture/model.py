@@ -53,7 +53,8 @@ class _Tensors(Arrays):
     def allocate(self, types: Sequence[tuple[Sequence[int], DType]], addresses: list[int]) -> list[Any]:
         tensors = []
         for shape, dtype in types:
-            tensors.append(tensor := _EMPTY[dtype].new_empty(*shape or [()]))  # sizes are parsed faster than a tuple
+            like = _EMPTY[dtype]
+            tensors.append(tensor := like.new_empty(*shape) if shape else like.new_empty(()))  # a tuple is slower
             addresses.append(tensor.data_ptr())
         return tensors
 
