@@ -1,32 +1,147 @@
+"""`--device` chooses what runs. On the CPU it is everything but tests/gpu. On any other device it is tests/gpu and the
+tests that take the `device` fixture, and they need nothing installed but torch, Triton, NumPy and pytest.
+"""
+
 import os
 import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-from holdall.codegen import Target, targeting
+import holdall
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+DEVICES = {"cpu": "cpu", "cuda": "cuda", "interpreted": "simulated", "emulated": "simulated"}
+TESTS = Path(__file__).parent
+GPU_TESTS = TESTS / "gpu"
+SHARED = [
+    TESTS / f"{name}.py"
+    for name in (
+        "models/test_models", "nn/test_awkward_inputs", "nn/test_batched", "nn/test_collections", "nn/test_embeddings",
+        "nn/test_operators", "nn/test_quantization", "nn/test_quantized_rows", "optim/test_loop",
+        "optim/test_optimizers", "optim/test_rules",
+    )
+]  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=DEVICES,
+        default="cpu",
+        help="`interpreted` and `emulated` simulate a GPU, and run kernels in Triton's interpreter or as compiled PTX",
+    )
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # one of several processes inherits these
+        use_fresh_caches(config)
+        if config.getoption("numprocesses", None):
+            os.environ["OMP_WAIT_POLICY"] = "passive"  # or each one's idle threads would spin on the others' cores
+    if config.option.device == "cpu":
+        seed_hypothesis()
+    elif config.option.device == "cuda":
+        require_cuda()
+    else:
+        simulate_gpu(config.option.device)
+
+
+def use_fresh_caches(config):
     """Tests compile into a cache of their own, which the processes they start share."""
-    if hasattr(config, "workerinput"):  # one of several processes, which has inherited all this
-        return
-    if config.getoption("numprocesses", None):
-        os.environ["OMP_WAIT_POLICY"] = "passive"  # or each one's idle threads would spin on the others' cores
     folder = tempfile.TemporaryDirectory(prefix="holdall-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["HOLDALL_CACHE_DIR"] = folder.name
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "inductor")
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(folder.name, "triton"))
 
 
-@pytest.fixture(params=[4, 8, 16], ids="{}-lanes".format)
+def seed_hypothesis():
+    from hypothesis import HealthCheck, settings
+
+    options = {"derandomize": True, "deadline": None, "database": None, "max_examples": 25}
+    settings.register_profile("seeded", **options, suppress_health_check=list(HealthCheck))
+    settings.load_profile("seeded")
+
+
+def require_cuda():
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError("torch sees no GPU: `--device interpreted` and `--device emulated` need none")
+
+
+def simulate_gpu(how):
+    os.environ["TRITON_INTERPRET"] = "1" if how == "interpreted" else "0"  # before Triton is imported
+    from tests.gpu.simulator import device
+
+    device.install()
+    if how == "interpreted":
+        device.interpret_kernels()
+
+    from holdall.nn import devices
+
+    devices.GPU = device.NAME
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.is_relative_to(GPU_TESTS):
+        return config.option.device == "cpu" or None
+    return (config.option.device != "cpu" and not any(path.is_relative_to(collection_path) for path in SHARED)) or None
+
+
+def pytest_generate_tests(metafunc):
+    if "lanes" in metafunc.fixturenames and metafunc.config.option.device == "cpu":
+        metafunc.parametrize("lanes", [4, 8, 16], indirect=True, ids="{}-lanes".format)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(config, items):
+    if config.option.device == "cpu":
+        return
+    items[:] = [item for item in items if "device" in item.fixturenames or item.path.is_relative_to(GPU_TESTS)]
+    products = defaultdict(list)
+    for item in items:
+        if item.path in SHARED and hasattr(item, "callspec"):
+            products[item.function].append(item)
+    for cases in products.values():
+        for item in surplus(cases):
+            item.add_marker("long")
+
+
+def surplus(cases):
+    """What is left of a test's cases once each value of each parameter has been taken, as evenly as can be.
+
+    Off the CPU a case costs a compilation or an interpreted kernel, so the full cross product is for `-m long`.
+    """
+    values = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
+    uses = Counter()
+    while novel := [case for case in values if not all(uses[each] for each in values[case])]:
+        uses.update(values.pop(min(novel, key=lambda case: sum(uses[each] for each in values[case]))))
+    return [*values]
+
+
+@pytest.fixture
+def device(request):
+    """The type of the device under test."""
+    return DEVICES[request.config.option.device]
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_left_behind(request):
+    """A GPU reports bad ids late, and one test's must not reach the next."""
+    yield
+    if request.config.option.device != "cpu":
+        holdall.synchronize()
+
+
+@pytest.fixture
 def lanes(request):
     """Generates code for each width of vector, with no instruction that a real CPU of that width would lack."""
+    if request.config.option.device != "cpu":
+        yield None
+        return
+    from holdall.codegen import Target, targeting
+
     host, count = Target.host(), request.param
     if count >= host.lanes:  # LLVM splits vectors that are too wide, so the generators' logic is tested all the same
         target = host._replace(lanes=count)
