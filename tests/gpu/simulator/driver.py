@@ -86,9 +86,9 @@ class Driver:
 
 def install(capability=90, launch=None) -> Driver:
     """Makes the stand-in Triton's active driver. There is one only, since Triton's cached kernels refer to it."""
-    _DRIVER.capability, _DRIVER.launch = capability, launch
-    triton.runtime.driver.set_active(_DRIVER)
-    return _DRIVER
+    DRIVER.capability, DRIVER.launch = capability, launch
+    triton.runtime.driver.set_active(DRIVER)
+    return DRIVER
 
 
 def _parameters(kernel, kind, value):
@@ -112,4 +112,4 @@ def _parameters(kernel, kind, value):
         yield float(value)
 
 
-_DRIVER = Driver(90, None)
+DRIVER = Driver(90, None)
