@@ -94,6 +94,11 @@ def test_floats_round_as_a_gpu_does(operands, expected):
     torch.testing.assert_close(out, out.new_tensor(expected), rtol=0, atol=0, equal_nan=True)
 
 
+def test_arithmetic_gives_a_gpus_nan():
+    floats[(1,)](torch.tensor([torch.inf, 0, 0]), out := torch.empty(5, dtype=torch.float64))
+    assert out.float().view(torch.int32)[0] == 0x7FFF_FFFF
+
+
 @triton.jit(do_not_specialize=["start", "step"])
 def copy(source, target, start: tl.int32, step: tl.int32):
     i = tl.arange(0, 512)

@@ -1,8 +1,8 @@
 """Runs compiled kernels on host memory, with each thread a lane of NumPy's arrays.
 
 It sees what Triton's interpreter cannot: the effect of hints, layouts and barriers. It does not model timing, races on
-shared memory or within a warp, the payloads of NaNs, or blocks that wait for one another. Approximate instructions
-give the correctly rounded result, and a product and a sum that ptxas would be free to fuse are rounded apart.
+shared memory or within a warp, or blocks that wait for one another. Approximate instructions give the correctly rounded
+result, and a product and a sum that ptxas would be free to fuse are rounded apart.
 """
 
 import math

@@ -5,7 +5,7 @@ import numpy as np
 from . import memory
 from .arithmetic import LAST_TYPES, OPERATIONS
 from .parsing import Fault
-from .values import DTYPES, ROUNDINGS, convert, flushed
+from .values import DTYPES, ROUNDINGS, canonical, convert, flushed
 
 SPACES = "global shared shared::cta"
 CACHING = "ca cg cs wb wt nc volatile L1::evict_first L1::evict_last L1::evict_normal L1::no_allocate"
@@ -43,7 +43,8 @@ def compute(machine, instruction, result, *sources):
     (kind,), last = instruction.types, LAST_TYPES.get(key, [])
     flush = flushed if "ftz" in instruction.modifiers else np.asarray
     values = map(flush, map(machine.read, sources, [kind] * (len(sources) - len(last)) + last))
-    machine.write(result, flush(OPERATIONS[key](*values)), kind)
+    outcome = flush(OPERATIONS[key](*values))
+    machine.write(result, outcome if key == "selp" else canonical(outcome, kind), kind)
 
 
 @handles("cvt", " ".join(f"{mode} {mode}i" for mode in ROUNDINGS) + " ftz")
@@ -52,7 +53,7 @@ def cast(machine, instruction, result, *sources):
     values = machine.read(list(sources[::-1]) if kind.endswith("x2") else sources[0], source_kind)
     flush = flushed if "ftz" in instruction.modifiers else np.asarray
     modes = [word for word in instruction.modifiers if word != "ftz"]
-    machine.write(result, flush(convert(flush(values), kind.removesuffix("x2"), *modes)), kind)
+    machine.write(result, canonical(flush(convert(flush(values), kind.removesuffix("x2"), *modes)), kind), kind)
 
 
 @handles("mov")

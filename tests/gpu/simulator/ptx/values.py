@@ -10,6 +10,7 @@ DTYPES = {
 }
 FORMATS = {"f16": (11, -13), "bf16": (8, -125), "f32": (24, -125), "f64": (53, -1021)}  # digits, least exponent
 ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
+NAN = np.uint32(0x7FFF_FFFF).view(np.float32)  # unlike a CPU's, it carries into the sign if anything is added to it
 
 
 def decode(bits, kind):
@@ -63,6 +64,11 @@ def _saturated(values, dtype):
     result[wide >= limits.max] = limits.max
     result[np.isnan(wide)] = (limits.min or limits.max // 2 + 1) if 8 in (values.itemsize, dtype.itemsize) else 0
     return result
+
+
+def canonical(values, kind):
+    """Arithmetic on floats of up to 32 bits gives one NaN only."""
+    return np.where(np.isnan(values), NAN, values) if values.dtype.kind == "f" and kind != "f64" else values
 
 
 def flushed(values):
