@@ -77,6 +77,8 @@ def simulate_gpu(how):
     device.install()
     if how == "interpreted":
         device.interpret_kernels()
+    else:
+        device.emulate_kernels()
 
     from holdall.nn import devices
 
@@ -101,7 +103,11 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if "device" in item.fixturenames or item.path.is_relative_to(GPU_TESTS)]
     products = defaultdict(list)
     for item in items:
-        if item.path in SHARED and hasattr(item, "callspec"):
+        if item.get_closest_marker("inductor") and config.option.device != "cuda":
+            item.add_marker(pytest.mark.skip("Inductor has no code generator for the simulator"))
+        if item.get_closest_marker("surplus"):
+            item.add_marker("long")
+        elif item.path in SHARED and hasattr(item, "callspec"):
             products[item.function].append(item)
     for cases in products.values():
         for item in surplus(cases):

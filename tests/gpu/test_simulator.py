@@ -12,9 +12,7 @@ import triton.language as tl
 
 @triton.jit
 def count(counter, seen):
-    value = tl.load(counter) + 1
-    tl.store(counter, value)
-    tl.store(seen, value)
+    tl.store(seen, tl.atomic_add(counter, 1) + 1)
 
 
 @pytest.fixture

@@ -3,6 +3,9 @@
 An operator or a kernel runs at once, on CPU aliases of its tensors. What would fail on a GPU fails here: tensors of two
 devices in one operator, trust in fresh memory, a wait where none is allowed, a graph that outlives its inputs.
 Once installed, this module is `torch.simulated`, and has the part of `torch.cuda` that holdall and its tests use.
+
+torch gives a Python back end one thread for backward passes, so a pass on `simulated:1` needs
+`torch.autograd.set_multithreading_enabled(False)`.
 """
 
 import ctypes
@@ -194,12 +197,12 @@ def enqueue(name, tensors, run):
 
 
 def _submit(name, tensors, run):
-    """Runs or records. Graphs hold addresses, so that one which needs freed memory can be told from one which works."""
+    """Runs the work, or records it. As on CUDA, a graph does not keep the tensors alive."""
     aliases = [_alias(tensor) for tensor in tensors]
     references = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
 
     def start():
-        return run(*(_lagging(ref(), alias) for ref, alias in zip(references, aliases, strict=True)))
+        run(*(_lagging(ref(), alias) for ref, alias in zip(references, aliases, strict=True)))
 
     if _capture:
         _capture.work.append((name, references, start))
@@ -376,6 +379,8 @@ def _dispatch(name, key, *args, **kwargs):
 
 # Installation
 
+_library = torch.library.Library("aten", "IMPL")  # its registrations last as long as it does
+
 
 def install():
     _setup_privateuseone_for_python_backend(NAME, sys.modules[__name__])
@@ -389,26 +394,37 @@ def install():
                 _library.impl(name, partial(dispatch, name, key), key.replace("CPU", "PrivateUse1"))
 
 
-_library = torch.library.Library("aten", "IMPL")
+def _launch(name, kernel, arguments):
+    """Enqueues `kernel(arguments)`, whose tensors may lie at any depth."""
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
+    blanks = tree_map_only(Tensor, lambda _: ..., arguments)
+
+    def run(*aliases):
+        supply = iter(aliases)
+        kernel(tree_map_only(type(...), lambda _: next(supply), blanks))
+
+    enqueue(name, tensors, run)
 
 
 def interpret_kernels():
-    """Sends launches under `TRITON_INTERPRET=1` through `enqueue`, and has them work in place."""
+    """Has Triton's interpreter work in place, since kernels follow addresses. Needs `TRITON_INTERPRET=1`."""
     from triton.runtime.interpreter import GridExecutor
 
     interpret = GridExecutor.__call__
 
     def launch(executor, *args, **kwargs):
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        blanks = tree_map_only(Tensor, lambda _: ..., (args, kwargs))
-
-        def run(*aliases):
-            supply = iter(aliases)
-            args, kwargs = tree_map_only(type(...), lambda _: next(supply), blanks)
-            interpret(executor, *args, **kwargs)
-
-        enqueue(executor.fn.__name__, tensors, run)
+        _launch(executor.fn.__name__, lambda given: interpret(executor, *given[0], **given[1]), (args, kwargs))
 
     GridExecutor.__call__ = launch
     GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
     GridExecutor._restore_args_dev = lambda *_: None
+
+
+def emulate_kernels():
+    """Compiles kernels as for a GPU and runs their PTX, which may touch live allocations alone."""
+    from tests.gpu.simulator import driver, ptx
+
+    def emulate(compiled, grid, arguments):
+        ptx.run(compiled, grid, arguments, [(start, start + size) for start, size in allocations.copy().items()])
+
+    driver.install(launch=lambda compiled, grid, args: _launch(compiled.name, partial(emulate, compiled, grid), args))
