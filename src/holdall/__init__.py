@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         PoolingType,
         convert,
         quantize,
+        synchronize,
     )
 
 __version__ = "0.1.0"
@@ -49,10 +50,16 @@ __all__ = [
     "models",
     "optim",
     "quantize",
+    "synchronize",
 ]
 
 _PACKAGES = ("models", "optim")
-_HOMES = ("errors", "graph.stored", "jagged", "nn", "capture")  # searched in order, lightest first
+_HOMES = {  # any other name is in `nn`
+    "HoldallError": "errors",
+    "load": "graph.stored",
+    "compile": "capture",
+    **dict.fromkeys(("JaggedTensor", "KeyedJaggedTensor", "KeyedTensor", "collate"), "jagged"),
+}
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept any misspelt name
 
@@ -60,10 +67,8 @@ if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept a
         if name in _PACKAGES:
             return import_module(f"holdall.{name}")
         if name in __all__:
-            for home in _HOMES:
-                if value := getattr(import_module(f"holdall.{home}"), name, None):
-                    globals()[name] = value
-                    return value
+            value = globals()[name] = getattr(import_module(f"holdall.{_HOMES.get(name, 'nn')}"), name)
+            return value
         raise AttributeError(f"module 'holdall' has no attribute {name!r}")
 
     def __dir__():

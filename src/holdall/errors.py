@@ -3,6 +3,8 @@
 Each is a `HoldallError` and also the built-in error that the same mistake raises elsewhere in Python.
 """
 
+CHANGED_OFFSETS = "the offsets of a lookup changed before its backward pass, and no longer fit its ids"
+
 
 class HoldallError(Exception):
     """Something that holdall was given cannot be used. The message says what, where, and what to do."""

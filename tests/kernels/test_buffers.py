@@ -1,7 +1,7 @@
 import torch
 
 from holdall.kernels.cpu.buffers import POOLED, borrow
-from holdall.nn.storage import batch_buffer
+from holdall.nn.cpu.memory import batch_buffer
 
 
 def test_memory_is_lent_again_only_once_every_view_of_it_has_gone():

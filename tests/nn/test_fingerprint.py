@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from holdall.nn import fingerprint as module
-from holdall.nn.fingerprint import fingerprint
+from holdall.nn.cpu import fingerprint as module
+from holdall.nn.cpu.fingerprint import fingerprint
 
 
 @pytest.fixture(autouse=True, params=["native", "python"])

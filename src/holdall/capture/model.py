@@ -16,6 +16,7 @@ from holdall.graph.passes import optimize
 from holdall.graph.signature import Fixed, Keyed, Signature
 from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from holdall.kernels.terms import ELEMENTS, DType
+from holdall.nn import cpu  # noqa: F401  (it lends torch's threads to the kernels)
 from holdall.nn.storage import CPU
 
 _DTYPES: dict[DType, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}

@@ -22,8 +22,8 @@ from holdall.codegen.launch import Compiled, Job, Tasks, launch_cycles, share_op
 from holdall.codegen.memory import AddressOf, Array, ArrayOf, Inline, Number, Pointer, Record
 from holdall.codegen.routine import replace_leaves, routine
 from holdall.codegen.target import Target, current_target, targeting
-from holdall.codegen.types import Type, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from holdall.codegen.values import Operand, Value, Variable
+from holdall.scalars import Type, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 
 __all__ = [
     "AddressOf",

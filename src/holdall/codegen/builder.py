@@ -10,8 +10,9 @@ from llvmlite import ir
 
 from holdall.codegen.memory import POINTER, Array, Pointer, R, Record
 from holdall.codegen.target import Target
-from holdall.codegen.types import Type, boolean, f32, i32, i64
+from holdall.codegen.types import llvm_type
 from holdall.codegen.values import Operand, Value, Variable
+from holdall.scalars import Type, boolean, f32, i32, i64
 
 Argument: TypeAlias = "Record | Pointer | Operand"
 
@@ -28,7 +29,7 @@ class Builder:
         self.routines: dict[str, Any] = beside.routines if beside else {}
         self.module.triple = target.triple
         examples = [Value(self, i64, None) if kind is Value else kind for kind in parameters]
-        types = [each.type.llvm if isinstance(each, Value) else POINTER for each in examples]
+        types = [llvm_type(each.type) if isinstance(each, Value) else POINTER for each in examples]
         self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), types), name)
         self.function.attributes.add("nounwind")
         if beside:
@@ -53,11 +54,11 @@ class Builder:
         if not type.is_float and not -(1 << type.bits - 1) <= number < 1 << type.bits:
             raise OverflowError(f"{number} does not fit {type}")
         element = float(number) if type.is_float else int(number)
-        return Value(self, type, type.llvm([element] * type.lanes if type.lanes else element))
+        return Value(self, type, llvm_type(type)([element] * type.lanes if type.lanes else element))
 
     def lane_numbers(self, type: Type) -> Value:
         """The vector 0, 1, 2, ..."""
-        return Value(self, type, type.llvm([*range(type.lanes or 0)]))
+        return Value(self, type, llvm_type(type)([*range(type.lanes or 0)]))
 
     def joined(self, first: Value, second: Value) -> Value:
         """Two vectors of one type, end to end."""
@@ -164,7 +165,7 @@ class Builder:
     def pause(self) -> None:
         """Tell the core that this loop only waits."""
         if self.target.is_arm:
-            self.intrinsic("llvm.aarch64.hint", ir.VoidType(), i32.llvm(1))
+            self.intrinsic("llvm.aarch64.hint", ir.VoidType(), llvm_type(i32)(1))
         elif self.target.triple.startswith("x86"):
             self.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
 
@@ -186,13 +187,15 @@ class Builder:
 
     def call_for(self, result: Type, function: Pointer, *arguments: Argument) -> Value:
         """Call a C function that returns a number."""
-        return Value(self, result, self._call(result.llvm, function, arguments))
+        return Value(self, result, self._call(llvm_type(result), function, arguments))
 
     def _call(self, result: Any, function: Pointer, arguments: Sequence[Argument]) -> Any:
         handles = [(item if isinstance(item, Record | Pointer) else self.coerce(item, i64)).ir for item in arguments]
         signature = ir.FunctionType(result, [handle.type for handle in handles])
         # llvmlite reads a callee's signature from its pointer type, so go by way of a typed pointer.
-        return self.ir.call(self.ir.inttoptr(self.ir.ptrtoint(function.ir, i64.llvm), signature.as_pointer()), handles)
+        return self.ir.call(
+            self.ir.inttoptr(self.ir.ptrtoint(function.ir, llvm_type(i64)), signature.as_pointer()), handles
+        )
 
     def intrinsic(self, name: str, result: Any, *handles: Any) -> Any:
         if name not in self.module.globals:
@@ -207,7 +210,7 @@ class Builder:
         return (example if isinstance(example, type) else type(example))(self, handle)
 
     def _allocate(self, type: Type, count: int = 1) -> Any:
-        slot = self._entry.alloca(type.llvm, i32.llvm(count))
+        slot = self._entry.alloca(llvm_type(type), llvm_type(i32)(count))
         slot.type = POINTER
         return slot
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from holdall.codegen.types import f16, f32, u16, u32
+from holdall.scalars import f16, f32, u16, u32
 
 if TYPE_CHECKING:
     from holdall.codegen.values import Value

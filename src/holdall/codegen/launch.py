@@ -15,8 +15,8 @@ from typing import Any
 
 from holdall.codegen.builder import Builder
 from holdall.codegen.memory import Number, Record
-from holdall.codegen.types import i64
 from holdall.codegen.values import Operand, Value
+from holdall.scalars import i64
 
 
 class Job(Record):

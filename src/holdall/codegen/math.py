@@ -6,8 +6,9 @@ Each is within a few units in the last place, and treats zeros, infinities and N
 import math
 from collections.abc import Sequence
 
-from holdall.codegen.types import Type, f32, i32, u32
+from holdall.codegen.types import llvm_type, suffix
 from holdall.codegen.values import Value
+from holdall.scalars import Type, f32, i32, u32
 
 _SIGN = 0x8000_0000
 _LN2_HIGH = 0.693359375  # so short that its product with any exponent is exact
@@ -39,7 +40,7 @@ def saturated(x: Value, element: Type) -> Value:
     """As `x.to(element)`, which is undefined for a float that the integer type cannot hold."""
     result, instruction = element.vector(x.type.lanes), "fptosi" if element.kind == "int" else "fptoui"
     return Value(
-        x.k, result, x.k.intrinsic(f"llvm.{instruction}.sat.{result.suffix}.{x.type.suffix}", result.llvm, x.ir)
+        x.k, result, x.k.intrinsic(f"llvm.{instruction}.sat.{suffix(result)}.{suffix(x.type)}", llvm_type(result), x.ir)
     )
 
 

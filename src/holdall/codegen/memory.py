@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 from llvmlite import ir
 
-from holdall.codegen.types import Type, i32, i64, u8, u64
+from holdall.codegen.types import llvm_type, suffix
 from holdall.codegen.values import Operand, Value
+from holdall.scalars import Type, i32, i64, u8, u64
 
 if TYPE_CHECKING:
     from holdall.codegen.builder import Builder
@@ -28,7 +29,7 @@ class Pointer:
         if isinstance(index, Value) and index.type.is_float:
             raise TypeError(f"an index must be an integer, not {index.type}")
         offset = index.to(i64) if isinstance(index, Value) else self.k.constant(index, i64)
-        return Pointer(self.k, self.element, self.k.ir.gep(self.ir, [offset.ir], source_etype=self.element.llvm))
+        return Pointer(self.k, self.element, self.k.ir.gep(self.ir, [offset.ir], source_etype=llvm_type(self.element)))
 
     def __getitem__(self, index: Operand) -> Value:
         return (self + index).load()
@@ -39,7 +40,7 @@ class Pointer:
     def load(self, lanes: int | None = None) -> Value:
         """One element, or a vector of any length: exactly those elements are read."""
         type = self.element.vector(lanes)
-        return Value(self.k, type, self.k.ir.load(self.ir, typ=type.llvm, align=self.element.size))
+        return Value(self.k, type, self.k.ir.load(self.ir, typ=llvm_type(type), align=self.element.size))
 
     def store(self, value: Operand) -> None:
         lanes = value.type.lanes if isinstance(value, Value) else None
@@ -48,12 +49,12 @@ class Pointer:
     def load_first(self, count: Value, lanes: int) -> Value:
         """A vector of which only `count` lanes, if it has that many, are read. The others are zero."""
         type = self.element.vector(lanes)
-        operands = self.ir, i32.llvm(self.element.size), self._mask(count, lanes), type.llvm(None)
-        return Value(self.k, type, self.k.intrinsic(f"llvm.masked.load.{type.suffix}.p0", type.llvm, *operands))
+        operands = self.ir, llvm_type(i32)(self.element.size), self._mask(count, lanes), llvm_type(type)(None)
+        return Value(self.k, type, self.k.intrinsic(f"llvm.masked.load.{suffix(type)}.p0", llvm_type(type), *operands))
 
     def store_first(self, count: Value, value: Value) -> None:
-        operands = value.ir, self.ir, i32.llvm(self.element.size), self._mask(count, value.type.lanes)
-        self.k.intrinsic(f"llvm.masked.store.{value.type.suffix}.p0", ir.VoidType(), *operands)
+        operands = value.ir, self.ir, llvm_type(i32)(self.element.size), self._mask(count, value.type.lanes)
+        self.k.intrinsic(f"llvm.masked.store.{suffix(value.type)}.p0", ir.VoidType(), *operands)
 
     def _mask(self, count: Value, lanes: int | None) -> Any:
         return (self.k.lane_numbers(i32.vector(lanes)) < count.to(i32)).ir
@@ -62,14 +63,14 @@ class Pointer:
         return Pointer(self.k, element, self.ir)
 
     def as_number(self) -> Value:
-        return Value(self.k, i64, self.k.ir.ptrtoint(self.ir, i64.llvm))
+        return Value(self.k, i64, self.k.ir.ptrtoint(self.ir, llvm_type(i64)))
 
     def is_null(self) -> Value:
         return self.as_number() == 0
 
     def fill_with_zeros(self, count: Value) -> None:
         size = count.to(i64) * self.element.size
-        self.k.intrinsic("llvm.memset.p0.i64", ir.VoidType(), self.ir, u8.llvm(0), size.ir, ir.IntType(1)(0))
+        self.k.intrinsic("llvm.memset.p0.i64", ir.VoidType(), self.ir, llvm_type(u8)(0), size.ir, ir.IntType(1)(0))
 
     def fetch_add(self, amount: Operand, *, release: bool = False) -> Value:
         """Add atomically and give the number from before. With `release`, a thread that sees the sum through
@@ -79,13 +80,13 @@ class Pointer:
         return Value(self.k, self.element, handle)
 
     def acquire(self) -> Value:
-        handle = self.k.ir.load_atomic(self.ir, "acquire", self.element.size, typ=self.element.llvm)
+        handle = self.k.ir.load_atomic(self.ir, "acquire", self.element.size, typ=llvm_type(self.element))
         return Value(self.k, self.element, handle)
 
     def prefetch(self, *, level: int = 1) -> None:
         """Ask for this cache line in the given level of cache. Any address is safe: a prefetch never faults."""
         hints = (0, 4 - level, 1)  # for reading, locality, data rather than code
-        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *map(i32.llvm, hints))
+        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *map(llvm_type(i32), hints))
 
 
 class Field:

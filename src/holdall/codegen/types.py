@@ -1,53 +1,21 @@
-"""The types of the numbers that a kernel computes with."""
+"""Our types as LLVM's."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import cache
+from typing import Any
 
 from llvmlite import ir
 
-
-@dataclass(frozen=True)
-class Type:
-    """A number, or a vector of them. Unlike LLVM's, an integer type knows whether it is signed."""
-
-    kind: Literal["bool", "int", "uint", "float"]
-    bits: int
-    lanes: int | None = None  # None for a scalar
-
-    def __repr__(self) -> str:
-        return f"{self.kind[0]}{self.bits}" + (f"x{self.lanes}" if self.lanes else "")
-
-    def vector(self, lanes: int | None) -> "Type":
-        return self if lanes == self.lanes else Type(self.kind, self.bits, lanes)
-
-    @cached_property
-    def scalar(self) -> "Type":
-        return self.vector(None)
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @property
-    def size(self) -> int:
-        """Bytes in one element."""
-        return self.bits // 8
-
-    @cached_property
-    def llvm(self) -> Any:
-        element = _FLOATS[self.bits]() if self.is_float else ir.IntType(self.bits)
-        return ir.VectorType(element, self.lanes) if self.lanes else element
-
-    @property
-    def suffix(self) -> str:
-        """The type as the names of LLVM's intrinsics spell it."""
-        return (f"v{self.lanes}" if self.lanes else "") + f"{'f' if self.is_float else 'i'}{self.bits}"
-
+from holdall.scalars import Type
 
 _FLOATS = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
 
-boolean = Type("bool", 1)
-i8, i16, i32, i64 = Type("int", 8), Type("int", 16), Type("int", 32), Type("int", 64)
-u8, u16, u32, u64 = Type("uint", 8), Type("uint", 16), Type("uint", 32), Type("uint", 64)
-f16, f32, f64 = Type("float", 16), Type("float", 32), Type("float", 64)
+
+@cache
+def llvm_type(type: Type) -> Any:
+    element = _FLOATS[type.bits]() if type.is_float else ir.IntType(type.bits)
+    return ir.VectorType(element, type.lanes) if type.lanes else element
+
+
+def suffix(type: Type) -> str:
+    """The type as the names of LLVM's intrinsics spell it."""
+    return (f"v{type.lanes}" if type.lanes else "") + f"{'f' if type.is_float else 'i'}{type.bits}"

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from llvmlite import ir
 
 from holdall.codegen import half
-from holdall.codegen.types import Type, boolean, f16, f32, i32
+from holdall.codegen.types import llvm_type, suffix
+from holdall.scalars import Type, boolean, f16, f32, i32
 
 if TYPE_CHECKING:
     from holdall.codegen.builder import Builder
@@ -102,7 +103,7 @@ class Value:
 
     def bit_length(self) -> Value:
         """As `int.bit_length`, of a value that is not negative."""
-        zeros = self.k.intrinsic(f"llvm.ctlz.{self.type.suffix}", self.type.llvm, self.ir, boolean.llvm(0))
+        zeros = self.k.intrinsic(f"llvm.ctlz.{suffix(self.type)}", llvm_type(self.type), self.ir, llvm_type(boolean)(0))
         return self.type.bits - Value(self.k, self.type, zeros)
 
     def where(self, then: Operand, otherwise: Operand) -> Value:
@@ -133,7 +134,7 @@ class Value:
             instruction = "sext" if source.kind == "int" else "zext"
         else:
             instruction = "trunc"
-        return Value(self.k, result, getattr(self.k.ir, instruction)(self.ir, result.llvm))
+        return Value(self.k, result, getattr(self.k.ir, instruction)(self.ir, llvm_type(result)))
 
     def view(self, element: Type) -> Value:
         """The same bits as another type. A vector's count of lanes changes to fit; its first are the lowest bits."""
@@ -141,7 +142,7 @@ class Value:
         if rest or (lanes > 1 and not self.type.lanes):
             raise TypeError(f"cannot view {self.type} as {element}: their sizes differ")
         result = element.vector(self.type.lanes and lanes)
-        return Value(self.k, result, self.k.ir.bitcast(self.ir, result.llvm))
+        return Value(self.k, result, self.k.ir.bitcast(self.ir, llvm_type(result)))
 
     def broadcast(self, lanes: int | None) -> Value:
         if lanes == self.type.lanes:
@@ -149,14 +150,14 @@ class Value:
         if self.type.lanes or not lanes:
             raise TypeError(f"cannot broadcast {self.type} to {lanes} lanes")
         single = self.type.vector(1)
-        handle = self.k.ir.insert_element(single.llvm(ir.Undefined), self.ir, i32.llvm(0))
+        handle = self.k.ir.insert_element(llvm_type(single)(ir.Undefined), self.ir, llvm_type(i32)(0))
         return Value(self.k, single, handle).shuffle([0] * lanes)
 
     def shuffle(self, lanes: list[int]) -> Value:
         """The vector of the given lanes. The lane just past the last reads as zero."""
-        mask = i32.vector(len(lanes)).llvm(lanes)
+        mask = llvm_type(i32.vector(len(lanes)))(lanes)
         return Value(
-            self.k, self.type.vector(len(lanes)), self.k.ir.shuffle_vector(self.ir, self.type.llvm(None), mask)
+            self.k, self.type.vector(len(lanes)), self.k.ir.shuffle_vector(self.ir, llvm_type(self.type)(None), mask)
         )
 
     def padded(self, lanes: int) -> Value:
@@ -164,10 +165,10 @@ class Value:
         return self.shuffle([min(lane, self.type.lanes or 0) for lane in range(lanes)])
 
     def lane(self, number: int) -> Value:
-        return Value(self.k, self.type.scalar, self.k.ir.extract_element(self.ir, i32.llvm(number)))
+        return Value(self.k, self.type.scalar, self.k.ir.extract_element(self.ir, llvm_type(i32)(number)))
 
     def with_lane(self, number: int, value: Value) -> Value:
-        return Value(self.k, self.type, self.k.ir.insert_element(self.ir, value.ir, i32.llvm(number)))
+        return Value(self.k, self.type, self.k.ir.insert_element(self.ir, value.ir, llvm_type(i32)(number)))
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """The lanes combined into one, as a tree of fixed shape."""
@@ -187,7 +188,9 @@ class Value:
     def _intrinsic(self, name: str, *others: Operand) -> Value:
         operands = self.k.unify(self, *others)
         result = operands[0].type
-        handle = self.k.intrinsic(f"llvm.{name}.{result.suffix}", result.llvm, *(operand.ir for operand in operands))
+        handle = self.k.intrinsic(
+            f"llvm.{name}.{suffix(result)}", llvm_type(result), *(operand.ir for operand in operands)
+        )
         return Value(self.k, result, handle)
 
 
@@ -196,7 +199,7 @@ class Variable(Value):
 
     @property
     def ir(self) -> Any:
-        return self.k.ir.load(self._handle, typ=self.type.llvm)
+        return self.k.ir.load(self._handle, typ=llvm_type(self.type))
 
     def set(self, value: Operand) -> Self:
         self.k.ir.store(self.k.coerce(value, self.type).ir, self._handle)

@@ -31,16 +31,23 @@ def require_sound(offsets: Tensor, count: int, name_row: Callable[[int], str] = 
     falls = (offsets[1:] < offsets[:-1]).nonzero()
     if len(falls):
         row = int(falls[0])
-        start, stop = offsets[row : row + 2].tolist()
-        raise InputError(
-            f"{name_row(row)} has a negative length, {stop - start}: its offsets fall from {start} to {stop}"
-        )
+        raise falling(name_row(row), *offsets[row : row + 2].tolist())
     if offsets[0] != 0:
-        raise InputError(f"offsets must start at 0, not {int(offsets[0])}")
+        raise bad_start(int(offsets[0]))
     if offsets[-1] != count:
-        raise InputError(
-            f"there are {count} values, but the closing offset (the sum of the lengths) is {int(offsets[-1])}"
-        )
+        raise bad_end(int(offsets[-1]), count)
+
+
+def falling(row: str, start: int, stop: int) -> InputError:
+    return InputError(f"{row} has a negative length, {stop - start}: its offsets fall from {start} to {stop}")
+
+
+def bad_start(offset: int) -> InputError:
+    return InputError(f"offsets must start at 0, not {offset}")
+
+
+def bad_end(offset: int, count: int) -> InputError:
+    return InputError(f"there are {count} values, but the closing offset (the sum of the lengths) is {offset}")
 
 
 def checked(offsets: Tensor, count: int) -> Tensor:

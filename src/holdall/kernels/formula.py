@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-from holdall.codegen import Type
+from holdall.scalars import Type
 
 Operators: TypeAlias = Mapping[str, Callable[..., Any]]
 Term: TypeAlias = "Expr | float"
@@ -98,9 +98,9 @@ def norm(x: Expr) -> Expr:
     return sqrt(Expr("sum", x * x, extent=Extent.ROW))
 
 
-def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Each node once, after the nodes it depends on."""
-    seen: set[Expr] = set()
+def walk(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> Iterator[Expr]:
+    """Each node once, after the nodes it depends on, short of those that are `known`."""
+    seen = set(known)
 
     def visit(node: Expr) -> Iterator[Expr]:
         if node not in seen:

@@ -2,8 +2,8 @@
 
 from hashlib import blake2b
 
-from holdall.codegen import f32, u32, u64
 from holdall.kernels.formula import Expr
+from holdall.scalars import f32, u32, u64
 
 
 def stream(seed: int, table: str, step: int) -> int:

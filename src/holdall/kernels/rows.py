@@ -10,8 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from holdall.codegen import Type, f16, f32, i8, i16, i32, u8, u16, u32
 from holdall.kernels.formula import Expr, is_nan, where
+from holdall.scalars import Type, f16, f32, i8, i16, i32, u8, u16, u32
+
+NO_PADDING = -1  # in the place of a table's padding row
 
 
 class Scaling(NamedTuple):

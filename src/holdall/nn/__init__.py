@@ -4,6 +4,7 @@ from holdall.nn.batched import BatchedEmbeddingBags
 from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
 from holdall.nn.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from holdall.nn.conversion import convert
+from holdall.nn.devices import synchronize
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.quantization import quantize
 
@@ -19,4 +20,5 @@ __all__ = [
     "PoolingType",
     "convert",
     "quantize",
+    "synchronize",
 ]

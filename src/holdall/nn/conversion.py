@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from holdall.errors import InputError
+from holdall.nn import devices
 from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
 from holdall.nn.config import TRAINABLE, EmbeddingBagConfig, EmbeddingConfig
 from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag, FixedTables, TableSet
@@ -94,8 +95,8 @@ def _require_fit(table: Any, what: str) -> None:
     weight = table.weight
     if weight.dtype not in _DATA_TYPES:
         raise InputError(f"{what} is {weight.dtype}, not float32, float16 or bfloat16")
-    if weight.device.type not in ("cpu", "meta"):
-        raise InputError(f"{what} is on {weight.device}, and holdall's tables run on the CPU")
+    if weight.device.type not in ("cpu", "meta", devices.GPU):
+        raise InputError(f"{what} is on {weight.device}, and holdall's tables run on the CPU and on CUDA")
     if type(weight) not in (nn.Parameter, Tensor):
         raise InputError(f"{what} has a {type(weight).__name__} for its weight, not a plain parameter")
     if not weight.is_contiguous():

@@ -10,7 +10,7 @@ from torch.types import Device
 
 from holdall.errors import IdError, InputError
 from holdall.jagged.offsets import checked, require_indices
-from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.kernels.rows import NO_PADDING
 from holdall.nn.lookup import lookup
 from holdall.nn.plan import Batch, Feature, Recipe
 from holdall.nn.storage import allocate

@@ -1,47 +1,18 @@
 """Putting into words what a kernel flagged."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-
-import torch
-from torch import Tensor
-
-from holdall.errors import IdError, InputError
-from holdall.jagged.offsets import require_sound
-from holdall.nn.plan import Batch, Plan
+from holdall.errors import IdError
+from holdall.nn.plan import Plan
 
 
-def raise_for_offsets(plan: Plan, batch: Batch) -> None:
-    require_sound(batch.offsets, len(batch.ids), lambda bag: _name_bag(plan, batch, bag))
-    raise InputError("the offsets changed while they were being read")
+def name_bag(plan: Plan, key: int, bag: int, unit: str = "bag") -> str:
+    return f"{unit} {bag} of feature {plan.keys[key]!r}"
 
 
-def raise_for_ids(plan: Plan, tables: Sequence[Tensor], batch: Batch) -> None:
-    for feature, positions in zip(plan.features, _bad_positions(plan, tables, batch), strict=True):
-        if len(positions):
-            position, rows = int(positions[0]), len(tables[feature.table])
-            bag = int(torch.searchsorted(batch.offsets.contiguous(), position, right=True)) - 1
-            where = _name_bag(plan, batch, bag, "position" if feature.pooling == "none" else "bag")
-            raise IdError(
-                f"id {int(batch.ids[position])}, in {where}, is out of range: table "
-                f"{plan.recipe.tables[feature.table]!r} has {rows} rows, so its ids run from 0 to {rows - 1}"
-            )
-    raise InputError("the ids changed while they were being read")
-
-
-def count_bad_ids(plan: Plan, tables: Sequence[Tensor], batch: Batch) -> Tensor:
-    """How many ids of each feature lie outside its table."""
-    return torch.tensor([len(positions) for positions in _bad_positions(plan, tables, batch)], device="cpu")
-
-
-def _bad_positions(plan: Plan, tables: Sequence[Tensor], batch: Batch) -> Iterator[Tensor]:
-    starts = batch.offsets[plan.first_bags(batch)].tolist()
-    for feature, key in zip(plan.features, plan.key_numbers, strict=True):
-        ids = batch.ids[starts[key] : starts[key + 1]].long()
-        yield ((ids < 0) | (ids >= len(tables[feature.table]))).nonzero()[:, 0] + starts[key]
-
-
-def _name_bag(plan: Plan, batch: Batch, bag: int, unit: str = "bag") -> str:
-    first_bags = plan.first_bags(batch)
-    key = bisect_right(first_bags, bag) - 1
-    return f"{unit} {bag - first_bags[key]} of feature {plan.keys[key]!r}"
+def bad_id(plan: Plan, number: int, bag: int, id: int, rows: int) -> IdError:
+    """For the feature of that number."""
+    feature = plan.features[number]
+    where = name_bag(plan, plan.key_numbers[number], bag, "position" if feature.pooling == "none" else "bag")
+    return IdError(
+        f"id {id}, in {where}, is out of range: table "
+        f"{plan.recipe.tables[feature.table]!r} has {rows} rows, so its ids run from 0 to {rows - 1}"
+    )

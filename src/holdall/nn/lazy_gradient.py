@@ -5,17 +5,18 @@ Any other operator sees the dense tensor. If that operator may write to it or ke
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_map_only
 
 from holdall.errors import InputError
+from holdall.nn.devices import backend
 from holdall.nn.row_gradient import RowGradient
-from holdall.nn.storage import CPU
 from holdall.nn.tracing import untraced
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ class LazyGradient(Tensor):
 
     @staticmethod
     def of(rows: RowGradient, dtype: torch.dtype, contents: _Contents | None = None) -> "LazyGradient":
-        gradient: LazyGradient = Tensor._make_wrapper_subclass(LazyGradient, rows[:2], dtype=dtype, device=CPU)
+        gradient: LazyGradient = Tensor._make_wrapper_subclass(LazyGradient, rows[:2], dtype=dtype, device=rows.device)
         torch._C._set_throw_on_mutable_data_ptr(gradient)  # C++ that wants its memory gets an error, not null
         gradient._contents = contents or _Contents(rows)
         return gradient
@@ -105,9 +106,12 @@ class LazyGradient(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if not self.is_lazy:
             return repr(self._contents.dense)
-        return (
-            f"LazyGradient(size={tuple(self.shape)}, ids={sum(share.id_count for share in self._contents.rows.shares)})"
-        )
+        shares = self._contents.rows.shares
+        ids = sum(int(share.offsets[share.first_bag + share.bags] - share.offsets[share.first_bag]) for share in shares)
+        return f"LazyGradient(size={tuple(self.shape)}, ids={ids})"
+
+
+_foreach_supported_types.append(LazyGradient)  # so that clipping asks for all the norms at once
 
 
 @untraced
@@ -144,11 +148,26 @@ def _lazy(*tensors: object) -> bool:
     return all(isinstance(tensor, LazyGradient) and tensor.is_lazy for tensor in tensors)
 
 
+def _is_scalar(factor: object) -> TypeGuard[Tensor]:
+    return isinstance(factor, Tensor) and factor.numel() == 1 and factor.dim() <= 2 and not factor.is_complex()
+
+
 def _number(factor: object) -> float | None:
     """The factor as a plain number, if it is one."""
-    if isinstance(factor, Tensor) and factor.numel() == 1 and factor.dim() <= 2 and not factor.is_complex():
-        factor = factor.item()
-    return float(factor) if isinstance(factor, int | float) else None
+    number = factor.item() if _is_scalar(factor) else factor
+    return float(number) if isinstance(number, int | float) else None
+
+
+def _scale(gradient: Tensor, factor: object) -> float | Tensor | None:
+    """As `_number`, but one that is on the gradient's GPU stays there."""
+    if _is_scalar(factor) and not factor.is_cpu and factor.device == gradient.device:
+        return factor.detach().float().view(())
+    return _number(factor)
+
+
+def _norms(gradients: Sequence[Any]) -> Tensor:
+    """Of lazy gradients on one device."""
+    return backend(gradients[0].device).norms([each._contents.rows for each in gradients])
 
 
 def _has_dimensions(factor: object) -> bool:
@@ -162,9 +181,9 @@ def _alias(self: LazyGradient) -> Tensor:
 
 
 @_form_of(aten.clone.default, aten._to_copy.default)
-def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = CPU, **_: Any) -> Any:
+def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
     dtype = dtype or self.dtype
-    if not (self.is_lazy and dtype.is_floating_point and device in (None, CPU)):
+    if not (self.is_lazy and dtype.is_floating_point and device in (None, self.device)):
         return NotImplemented
     return LazyGradient.of(self._contents.rows, dtype)
 
@@ -174,8 +193,8 @@ def _new_like(
     self: LazyGradient, size: list[int], stride: list[int], dtype: Any = None, device: Any = None, **_: Any
 ) -> Any:
     """With `copy_`, this is how autograd clones a gradient that a hook has seen."""
-    wanted = tuple(size), tuple(stride), dtype or self.dtype, device or CPU
-    if wanted != (self.shape, self.stride(), self.dtype, CPU):
+    wanted = tuple(size), tuple(stride), dtype or self.dtype, device or self.device
+    if wanted != (self.shape, self.stride(), self.dtype, self.device):
         return NotImplemented
     return LazyGradient.of(self._contents.rows.zeroed(), self.dtype)
 
@@ -204,7 +223,7 @@ def _add_(self: Any, other: Any, alpha: float = 1) -> Any:
     if isinstance(self, LazyGradient):
         self._contents.rows, dense = self._contents.rows.plus(addend), self._contents.dense
     if dense is not None:
-        if type(dense) not in (Tensor, torch.nn.Parameter) or dense.is_sparse or not dense.is_cpu:
+        if type(dense) not in (Tensor, torch.nn.Parameter) or dense.is_sparse or dense.device != other.device:
             return NotImplemented
         rows, gradients = addend.distinct_rows()
         dense.index_copy_(0, rows, (dense[rows] + gradients).to(dense.dtype))
@@ -219,15 +238,16 @@ def _add(self: Any, other: Any, alpha: float = 1) -> Any:
 @_form_of(aten.mul_.Tensor, aten.mul_.Scalar)
 def _mul_(self: Any, factor: object) -> Any:
     """As in a sparse tensor, rows that were not looked up stay zero even if clipping an overflow multiplies by NaN."""
-    if not _lazy(self) or (number := _number(factor)) is None:
+    if not _lazy(self) or (scale := _scale(self, factor)) is None:
         return NotImplemented
-    self._contents.rows = self._contents.rows.times(number)
+    self._contents.rows = self._contents.rows.times(scale)
     return self
 
 
 @_form_of(aten.div_.Tensor, aten.div_.Scalar)
 def _div_(self: Any, divisor: object) -> Any:
-    return _mul_(self, 1 / number) if (number := _number(divisor)) else NotImplemented
+    scale = _scale(self, divisor)
+    return _mul_(self, 1 / scale) if isinstance(scale, Tensor) or scale else NotImplemented
 
 
 @_form_of(aten.mul.Tensor, aten.mul.Scalar)
@@ -256,14 +276,21 @@ def _norm(self: LazyGradient, order: float = 2, dim: Any = None, keepdim: bool =
         return NotImplemented
     rows, dtype = self._contents.rows, dtype or self.dtype
     if order == 2:
-        return torch.tensor(rows.norm(), dtype=torch.float64, device=CPU).to(dtype)
+        return _norms([self])[0].to(dtype)
     values = torch.constant_pad_nd(rows.distinct_rows()[1].flatten(), (0, 1))  # a zero, for the other rows
     return torch.linalg.vector_norm(values, order).to(dtype)
 
 
 @_form_of(aten._foreach_norm.Scalar)
 def _norm_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
-    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+    lazy = [each for each in tensors if _lazy(each) and each.device == tensors[0].device and order == 2]
+    norms = dict(zip(map(id, lazy), _norms(lazy).unbind(), strict=True)) if lazy else {}
+    return [
+        norms[id(each)].to(dtype or each.dtype)
+        if id(each) in norms
+        else torch.linalg.vector_norm(each, order, dtype=dtype)
+        for each in tensors
+    ]
 
 
 @_form_of(aten._foreach_zero_.default)
@@ -291,7 +318,6 @@ def _unscale_each_(tensors: list[Any], found_inf: Tensor, inverse_scale: Tensor)
     ]
     if dense:
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inverse_scale)
-    for tensor in filter(_lazy, tensors):
-        if not math.isfinite(tensor._contents.rows.norm()):
-            found_inf.fill_(1.0)
-        tensor.mul_(inverse_scale)
+    if lazy := [*filter(_lazy, tensors)]:
+        found_inf.masked_fill_(~_norms(lazy).isfinite().all(), 1.0)
+        _mul_each_(lazy, inverse_scale)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from holdall.errors import InputError
-from holdall.nn import cpu, operators
+from holdall.nn import operators
+from holdall.nn.devices import backend
 from holdall.nn.lazy_gradient import as_tensor
 from holdall.nn.plan import Batch, Plan, plan_for
 from holdall.nn.row_gradient import private_copy, table_gradients
@@ -31,14 +32,14 @@ def lookup(recipe: str, keys: Sequence[str], tables: Iterable[Table], batch: Bat
     if trains or forward_ad._current_level >= 0:  # `_Lookup` refuses a tangent, which the kernel would drop
         renew_anchors(tables)
         return _Lookup.apply(plan, batch, sample_weights, *weights)  # type: ignore[no-any-return, no-untyped-call]
-    pooled, _, skipped = cpu.forward(plan, weights, batch)
+    pooled, _, skipped = backend(weights[0].device).forward(plan, weights, batch)
     return pooled, skipped
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, batch: Batch, sample_weights: Tensor | None, *tables: Tensor) -> Any:
-        pooled, ctx.winners, skipped = cpu.forward(plan, [*tables], batch)
+        pooled, ctx.winners, skipped = backend(tables[0].device).forward(plan, [*tables], batch)
         ctx.plan, ctx.bags_per_key = plan, batch.bags_per_key
         ctx.shapes, ctx.dtypes = plan.shapes(tables), [table.dtype for table in tables]
         # Only the sample weights' gradient reads the tables. Without it, they are free to change before backward.
@@ -52,7 +53,7 @@ class _Lookup(torch.autograd.Function):
         results: list[Tensor | None] = [None] * (1 + len(wanted))
         with torch.no_grad():
             if inputs:
-                results[0] = cpu.sample_weight_gradient(plan, inputs[1:], batch, gradient)
+                results[0] = backend(gradient.device).sample_weight_gradient(plan, inputs[1:], batch, gradient)
             if any(wanted):
                 for number, rows in enumerate(table_gradients(plan, ctx.shapes, batch, gradient, ctx.winners)):
                     if wanted[number]:

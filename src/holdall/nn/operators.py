@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from holdall.nn import anchor, cpu
+from holdall.nn import anchor
+from holdall.nn.devices import backend
 from holdall.nn.lazy_gradient import as_tensor
 from holdall.nn.plan import Batch, Plan, plan_for
 from holdall.nn.row_gradient import RowGradient, private_copy, table_gradients
 from holdall.nn.tracing import at_trace_time
+
+# Inductor's CUDA graphs own all memory that is allocated in them, and would replay none of the Python.
+_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
 
 def call(
@@ -36,14 +40,15 @@ def _plan(recipe: str, keys: str) -> Plan:
     return plan_for(recipe, tuple(json.loads(keys)))
 
 
-@torch.library.custom_op("holdall::lookup", mutates_args=())
+@torch.library.custom_op("holdall::lookup", mutates_args=(), tags=_OUTSIDE_GRAPHS)
 def lookup(
     tables: list[Tensor], anchors: list[Tensor],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """What `cpu.forward` gives. `anchors` is empty or has one scalar a table, and serves autograd alone."""
+    """What a back end's `forward` gives. `anchors` is empty or has one scalar a table, and serves autograd alone."""
     plan = _plan(recipe, keys)
-    pooled, winners, skipped = cpu.forward(plan, tables, Batch(ids, offsets, sample_weights, bags_per_key))
+    batch = Batch(ids, offsets, sample_weights, bags_per_key)
+    pooled, winners, skipped = backend(tables[0].device).forward(plan, tables, batch)
     return (
         pooled,
         pooled.new_empty(0, dtype=torch.int32) if winners is None else winners,
@@ -97,13 +102,13 @@ def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
 lookup.register_autograd(_backward, setup_context=_remember)
 
 
-@torch.library.custom_op("holdall::sample_weight_gradient", mutates_args=())
+@torch.library.custom_op("holdall::sample_weight_gradient", mutates_args=(), tags=_OUTSIDE_GRAPHS)
 def sample_weight_gradient(
     gradient: Tensor, tables: list[Tensor],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
 ) -> Tensor:  # fmt: skip
     batch = Batch(ids, offsets, sample_weights, bags_per_key)
-    return cpu.sample_weight_gradient(_plan(recipe, keys), tables, batch, gradient)
+    return backend(gradient.device).sample_weight_gradient(_plan(recipe, keys), tables, batch, gradient)
 
 
 @sample_weight_gradient.register_fake
@@ -111,7 +116,7 @@ def _(gradient: Tensor, tables: list[Tensor], ids: Tensor, *_: Any) -> Tensor:
     return ids.new_empty(ids.shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("holdall::stash_gradients", mutates_args=())
+@torch.library.custom_op("holdall::stash_gradients", mutates_args=(), tags=_OUTSIDE_GRAPHS)
 def stash_gradients(
     anchors: list[Tensor], call: int, gradient: Tensor, winners: Tensor, sizes: list[int],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
@@ -128,7 +133,7 @@ def _(anchors: list[Tensor], *_: Any) -> Tensor:
     return anchors[0].new_empty(len(anchors), dtype=torch.float64)
 
 
-@torch.library.custom_op("holdall::dense_gradients", mutates_args=())
+@torch.library.custom_op("holdall::dense_gradients", mutates_args=(), tags=_OUTSIDE_GRAPHS)
 def dense_gradients(
     wanted: list[int], gradient: Tensor, winners: Tensor, sizes: list[int],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,

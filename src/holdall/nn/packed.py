@@ -4,16 +4,14 @@ torch, and ours   codes, scale, bias
 FBGEMM's IntNBit  fp16 scale, fp16 bias, codes, padding
 """
 
-import ctypes
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from holdall.errors import InputError
-from holdall.kernels.cpu.initialize import TASK_ELEMENTS
-from holdall.kernels.cpu.quantize import Quantize, Report, Spec, quantize_rows
 from holdall.kernels.rows import FP16, RowFormat
+from holdall.nn.devices import backend
 from holdall.nn.storage import ROW_FORMATS, address, allocate
 
 Layout = Literal["torch", "fbgemm"]
@@ -31,22 +29,14 @@ def quantized(table: Tensor, format: RowFormat, name: str) -> Tensor:
     rows = allocate((count, format.row_bytes(width) // dtype.itemsize), dtype, table.device)
     if table.is_meta or not table.numel():
         return rows
-    starts = range(0, count, TASK_ELEMENTS // width + 1)
-    reports = (Report.new * len(starts))()
-    source, target = address(table, "table", name), rows.data_ptr()
-    job = Quantize.new(
-        source=source, target=target, rows=count, rows_a_task=starts.step, reports=ctypes.addressof(reports)
-    )
-    threads = torch.get_num_threads() if len(starts) > 1 else 1
-    quantize_rows.compiled(Spec(width, ROW_FORMATS[table.dtype], format)).launch(job, threads)
-
-    for start, report in zip(starts, reports, strict=True):
-        if (row := start + report.rows_done) < min(start + starts.step, count):
-            numbers = table[row].detach().float()
-            worst = numbers[numbers.abs().argmax()].item()
-            cure = f", and {format} holds no more than ±{format.largest:g}: choose another format for this table"
-            raise InputError(f"row {row} of table {name!r} holds {worst:g}{cure if numbers.isfinite().all() else ''}")
-    if sum(report.squares_lost for report in reports) > sum(report.squares for report in reports) / 2:
+    address(table, "table", name)
+    row, squares, squares_lost = backend(table.device).quantize(table, rows, format)
+    if row < count:
+        numbers = table[row].detach().float()
+        worst = numbers[numbers.abs().argmax()].item()
+        cure = f", and {format} holds no more than ±{format.largest:g}: choose another format for this table"
+        raise InputError(f"row {row} of table {name!r} holds {worst:g}{cure if numbers.isfinite().all() else ''}")
+    if squares_lost > squares / 2:
         raise InputError(
             f"the numbers of table {name!r} are too small for {format}: most of its squared norm would round to zero. "
             "Choose another format for this table"

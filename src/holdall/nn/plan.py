@@ -11,7 +11,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Literal, NamedTuple
 
 import torch
@@ -19,9 +19,8 @@ from torch import Tensor
 
 from holdall.errors import InputError, MissingKeyError
 from holdall.jagged.offsets import require_indices
-from holdall.kernels.cpu.bags import NO_PADDING
-from holdall.kernels.rows import FORMATS, RowFormat
-from holdall.nn.storage import ROW_FORMATS
+from holdall.kernels.rows import FORMATS, NO_PADDING, RowFormat
+from holdall.nn.storage import ROW_FORMATS, plain
 
 FLOAT_DTYPES = tuple(ROW_FORMATS)
 
@@ -33,6 +32,15 @@ class Feature(NamedTuple):
     table: int
     pooling: Literal["sum", "mean", "max", "none"]
     padding: int = NO_PADDING  # a row that gets no gradient and that pooling leaves out
+
+    @property
+    def reduction(self) -> Literal["sum", "mean", "max"]:
+        return "sum" if self.pooling == "none" else self.pooling
+
+    @property
+    def left_out(self) -> int:
+        """The row that the lookup passes over."""
+        return NO_PADDING if self.pooling == "none" else self.padding
 
 
 class Recipe(NamedTuple):
@@ -70,6 +78,11 @@ class Batch(NamedTuple):
         """A bag for each id."""
         return Batch(ids, torch.arange(ids.shape[0] + 1, device=ids.device), None, ids_per_key)
 
+    def plain(self) -> "Batch":
+        """In the form that kernels read."""
+        sample_weights = None if self.sample_weights is None else plain(self.sample_weights.float())
+        return Batch(plain(self.ids), plain(self.offsets), sample_weights, self.bags_per_key)
+
 
 class Place(NamedTuple):
     """Where a feature's bags are among the offsets, and where its vectors go in the output."""
@@ -94,6 +107,9 @@ class Plan:
             if counts[feature.key] > 1:
                 raise InputError(f"the batch has the key {feature.key!r} {counts[feature.key]} times")
         self.key_numbers = [places[feature.key] for feature in self.features]
+        self.unread_keys = sorted({*range(len(keys))} - {*self.key_numbers})
+        earlier = [count() for _ in keys]
+        self.readers = [next(earlier[key]) for key in self.key_numbers]  # how many earlier features read the same key
         self._quantized = {number: FORMATS[name] for number, name in enumerate(self.recipe.formats) if name}
         self.pools_maximum = any(feature.pooling == "max" for feature in self.features)
 
@@ -114,8 +130,12 @@ class Plan:
         for name, tensor in named:
             if tensor.device != device:
                 raise InputError(f"{name} on {tensor.device}, but {named[0][0]} on {device}: move them together")
-        if device.type not in ("cpu", "meta"):
-            raise InputError(f"{named[0][0]} on {device}; holdall's tables run on the CPU")
+
+    def require_batch_sizes(self, batch: Batch) -> None:
+        """Of a ragged batch."""
+        sizes, bags = batch.bags_per_key or (), batch.offsets.numel() - 1
+        if len(sizes) != len(self.keys) or min(sizes) < 0 or sum(sizes) != bags:
+            raise InputError(f"there are {bags} bags, which the batch sizes {[*sizes]} must add up to")
 
     def _require_table(self, number: int, name: str, table: Tensor) -> None:
         widths = self.recipe.widths
@@ -175,6 +195,18 @@ class Plan:
             places.append(Place(first_bags[key], bags_per_key[key], start, width))
             start += bags_per_key[key] * width
         return places
+
+    def every_place(self, widths: Sequence[int], bags_per_key: Sequence[int] | None) -> list[Place]:
+        """Those of the features, and then of the unread keys. An even batch's are for one sample."""
+        counts = bags_per_key or [1] * len(self.keys)
+        unread = [Place(sum(counts[:key]), counts[key], 0, 0) for key in self.unread_keys]
+        return self.places(widths, bags_per_key, samples=1) + unread
+
+    def sample_weight_shares(self, widths: Sequence[int], batch: Batch, gradient: Tensor) -> Tensor:
+        """Zeros, with a row for each table that reads a key to put its share of the sample weights' gradient in."""
+        if batch.sample_weights is None or gradient.shape != self.output_shape(widths, batch):
+            raise InputError("this is not the gradient of a weighted lookup of this batch")
+        return batch.sample_weights.new_zeros(max(self.readers) + 1, len(batch.ids))
 
     def first_bags(self, batch: Batch) -> list[int]:
         """The first bag of each key, and then the count of all bags."""

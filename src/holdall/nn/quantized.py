@@ -31,17 +31,17 @@ class Quantized(Standalone):
         """Replace the rows with such bytes. A table on the meta device takes memory for them."""
         format, own = FORMATS[self.format], self._rows
         shape = [len(own), packed.size_in(layout, format, self.embedding_dim, row_alignment)]
-        if not isinstance(rows, Tensor) or rows.dtype != torch.uint8 or [*rows.shape] != shape or not rows.is_cpu:
+        if not isinstance(rows, Tensor) or rows.dtype != torch.uint8 or [*rows.shape] != shape or rows.is_meta:
             given = (
                 f"{rows.dtype} {[*rows.shape]} on {rows.device}" if isinstance(rows, Tensor) else type(rows).__name__
             )
             raise InputError(
                 f"table {self.table_name!r} takes {layout}'s {format} rows, with row_alignment={row_alignment}, "
-                f"as uint8 {shape} on the CPU, not {given}"
+                f"as uint8 {shape} with memory, not {given}"
             )
         rows = packed.from_layout(rows, format, self.embedding_dim, layout, self.table_name)
         if own.is_meta:  # swapped, so that the tables tied to this one follow
-            torch.utils.swap_tensors(own, nn.Parameter(allocate(own.shape, own.dtype, "cpu"), False))
+            torch.utils.swap_tensors(own, nn.Parameter(allocate(own.shape, own.dtype, rows.device), False))
             self._adopt_weight()
         own.detach().view(torch.uint8).copy_(rows)
 

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from holdall.errors import InputError
 from holdall.kernels.formula import Extent
 from holdall.kernels.rules import Rule, StateVariable, trace
+from holdall.nn import devices
 from holdall.nn.storage import allocate
 from holdall.nn.table import table_name
 from holdall.nn.tracing import untraced
@@ -85,14 +86,17 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(self, *, tables_only: bool) -> list[Step]:
         """All that can fail comes before the first write."""
         steps = [step for group in self.param_groups for step in self._steps(group, tables_only)]
+        if len(places := {step.parameter.device for step in steps}) > 1:
+            devices.synchronize()  # bad input halts only the device that met it
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for step in steps:
                 step.gradient.div_(float(scale))
         if of_tables := [step for step in steps if step.table is not None]:
             tables.update(of_tables)
+        halted = devices.halted(*places) if len(places) == 1 and len(of_tables) < len(steps) else None
         for step in steps:
             if step.table is None:
-                dense.update(step)
+                dense.update(step, halted)
             step.state["step"] = step.settings.number
         return steps
 
@@ -207,6 +211,8 @@ def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: 
     tensor: Tensor | None = state.get(variable.name)
     if tensor is None:
         tensor = state[variable.name] = _new_state(shape, parameter).fill_(group.get("initial_accumulator_value", 0))
+    elif (tensor.shape, tensor.dtype) == (shape, dtype) and tensor.device != device and not tensor.is_meta:
+        tensor = state[variable.name] = _new_state(shape, parameter).copy_(tensor)  # the model has moved
     elif (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
         raise InputError(
             f"the state {variable.name!r} of {'a parameter' if table is None else f'table {table!r}'} is "

@@ -20,7 +20,8 @@ _ON_TENSORS: Operators = {
 }
 
 
-def update(step: Step) -> None:
+def update(step: Step, halted: Tensor | None) -> None:
+    """Unless the device is `halted`."""
     rule, limit = step.settings.trace, step.settings.group["max_gradient"]
     dtype = torch.promote_types(step.parameter.dtype, torch.float32)
     gradient = step.gradient.to_dense().to(dtype)
@@ -33,4 +34,7 @@ def update(step: Step) -> None:
     results: list[Tensor] = [
         evaluate(node, known, _ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))
     ]
-    torch._foreach_copy_([step.parameter, *step.variables], results)
+    targets = [step.parameter, *step.variables]
+    if halted is not None:
+        results = [torch.where(halted, old, new) for old, new in zip(targets, results, strict=True)]
+    torch._foreach_copy_(targets, results)

@@ -14,7 +14,7 @@ from holdall.capture.sources import CaptureError
 from holdall.graph.ir import Tensor
 from holdall.graph.ops import CheckOffsets, Feature, Gather, Lookup, Range, Require, apply, cast
 from holdall.graph.sizes import Size, product
-from holdall.kernels.cpu.bags import NO_PADDING
+from holdall.kernels.rows import NO_PADDING
 from holdall.nn import operators  # noqa: F401  (it defines `holdall::lookup`)
 from holdall.nn.plan import plan_for
 

@@ -12,9 +12,8 @@ from holdall.graph.lowering import Lowering
 from holdall.graph.ops.checks import INDICES
 from holdall.graph.ops.views import replaced
 from holdall.graph.sizes import Size, product
-from holdall.kernels.cpu.bags import NO_PADDING
 from holdall.kernels.cpu.inference import indexing
-from holdall.kernels.rows import FORMATS
+from holdall.kernels.rows import FORMATS, NO_PADDING
 
 T = TypeVar("T")
 

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from holdall.codegen import AddressOf, Builder, Number, Pointer, Record, Type, Value, f32, i64
 
-NO_PADDING = -1
-
 
 class Batch(Record):
     """Bag `b` holds `ids[offsets[b]:offsets[b + 1]]`. Kernels raise the two flags and leave the wording to Python."""

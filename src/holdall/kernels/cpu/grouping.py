@@ -32,7 +32,7 @@ from holdall.codegen import (
     i64,
     u64,
 )  # fmt: skip
-from holdall.errors import InputError
+from holdall.errors import CHANGED_OFFSETS, InputError
 from holdall.kernels.cpu.bags import Batch, Ids, Offsets, reciprocal
 from holdall.kernels.cpu.buffers import borrow
 from holdall.kernels.cpu.chains import ChainBuilder, Workspace, workspace_sizes
@@ -45,8 +45,6 @@ PARTS_A_THREAD = 4
 MOST_PARTS = 256  # of one table: each is a stream that `scatter` writes to
 CHUNK_IDS = 8192  # ids and bags in one task of `scatter`
 SERIAL_IDS = 512  # below this, waking the other threads costs more than they save
-
-_CHANGED = "the offsets of a lookup changed before its backward pass, and no longer fit its ids"
 
 
 class Entry(Record):
@@ -210,7 +208,7 @@ class Grouping:
         if max(counts + [source.bags for source in sources]) >= 2**31:
             raise InputError("one step takes fewer than 2^31 ids of a table: call step() more often")
         if any(source.id_count < 0 for source in sources):
-            raise InputError(_CHANGED)
+            raise InputError(CHANGED_OFFSETS)
         self._threads = threads if sum(counts) >= SERIAL_IDS else 1
         part_ids = min(max(sum(counts) // (PARTS_A_THREAD * (cut_for or threads)), PART_IDS[0]), PART_IDS[1])
         self.parts = [min(count // part_ids or 1, MOST_PARTS) for count in counts]
@@ -239,7 +237,7 @@ class Grouping:
         )
         scatter.compiled(None).launch(Work.new.from_buffer_copy(self._job), self._threads)
         if any(source.batch.bad_offsets for source in self._sources):
-            raise InputError(_CHANGED)
+            raise InputError(CHANGED_OFFSETS)
 
     def run(self, routines: Sequence[tuple[Compiled, Any]]) -> None:
         """Pass each table's chains to its routine, along with a structure of the routine's own kind. Call it once."""

@@ -10,8 +10,7 @@ from holdall.codegen import Type
 from holdall.graph.export.onnx.net import Wire
 from holdall.graph.ops import Feature
 from holdall.kernels import formula
-from holdall.kernels.cpu.bags import NO_PADDING
-from holdall.kernels.rows import FORMATS, RowFormat
+from holdall.kernels.rows import FORMATS, NO_PADDING, RowFormat
 
 END = 2**63 - 1  # of a slice
 

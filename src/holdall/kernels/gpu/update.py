@@ -1,0 +1,88 @@
+"""The fused update: sum each distinct row's gradient, apply an optimizer's rule, and write the row once."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from holdall.kernels import noise
+from holdall.kernels.formula import Extent
+from holdall.kernels.gpu.emit import function_of, function_of_rule
+from holdall.kernels.gpu.language import Static, Word, jit, kernel, reader
+from holdall.kernels.gpu.rows import Layout, load_rows, store_codes, store_rows, within
+from holdall.kernels.gpu.runs import Runs, Table, each_run
+from holdall.kernels.rows import RowFormat
+from holdall.kernels.rules import Rule, trace
+
+_noise = function_of(noise.bits)
+
+
+class Update(NamedTuple):
+    weights: Word
+    constants: Word  # the place of the rule's among the f32 that the array of these can be read as
+    key: Word  # of the noise for stochastic rounding
+    state0: Word = 0  # the rule's state variables, in order
+    state1: Word = 0
+    state2: Word = 0
+
+
+_read_update = reader(Update)
+
+
+@dataclass(frozen=True)
+class Finish(Static):
+    weights: Layout
+    state: Layout
+    rule: Any
+    per_row: tuple[bool, ...]  # of each state variable
+    encode_randomly: Any  # or None
+
+
+@cache
+def finish_for(weights: Layout, state: Layout, rule: Rule, rounding: RowFormat | None) -> Finish:
+    """`rounding` is the table's format, if its rows are to be rounded at random."""
+    per_row = tuple(variable.old.extent == Extent.ROW for variable in trace(rule).state)
+    return Finish(weights, state, function_of_rule(rule), per_row, rounding and function_of(rounding.encode_randomly))
+
+
+@kernel
+def update_rows(
+    tables: tl.tensor, table_count: tl.tensor, keys: tl.tensor, order: tl.tensor, count: tl.tensor,
+    terms: tl.tensor, carries: tl.tensor, top: tl.tensor, halted: tl.tensor, updates: tl.tensor, SPEC: tl.constexpr,
+) -> None:  # fmt: skip
+    each_run(Runs(tables, table_count, keys, order, count, terms, carries, top, halted), _step, updates, SPEC)
+
+
+@jit
+def _step(
+    updates: tl.tensor, number: tl.tensor, table: Table, place: tl.tensor, row: tl.tensor, live: tl.tensor,
+    gradient: tl.tensor, KIND: tl.constexpr,
+) -> None:  # fmt: skip
+    FINISH: tl.constexpr = KIND.finish
+    update, width = _read_update(updates, number), table.width
+    weights = update.weights + row * width * FINISH.weights.stored.itemsize
+    variables = update.state0, update.state1, update.state2
+    state: Any = ()
+    for variable in tl.static_range(len(FINISH.per_row)):
+        if FINISH.per_row[variable]:
+            old = tl.load(variables[variable].to(tl.pointer_type(tl.float32)) + row, live, other=0.0)[:, None]
+        else:
+            old = load_rows(variables[variable] + row * width * 4, live, width, FINISH.state)
+        state += (old,)
+
+    constants, inside = updates.to(tl.pointer_type(tl.float32)) + update.constants, within(width, FINISH.weights)
+    new = FINISH.rule(load_rows(weights, live, width, FINISH.weights), gradient, state, constants, inside, width)
+
+    tl.debug_barrier()  # several warps may read a number that one of them is about to write
+    for variable in tl.static_range(len(FINISH.per_row)):
+        if FINISH.per_row[variable]:
+            pointers = variables[variable].to(tl.pointer_type(tl.float32)) + row
+            tl.store(pointers[:, None], new[1 + variable], live[:, None])
+        else:
+            store_rows(variables[variable] + row * width * 4, live, width, new[1 + variable], FINISH.state)
+    if FINISH.encode_randomly is None:
+        store_rows(weights, live, width, new[0], FINISH.weights)
+    else:
+        bits = _noise(update.key.to(tl.uint64), row[:, None], tl.arange(0, FINISH.weights.columns)[None, :])
+        store_codes(weights, live, width, FINISH.encode_randomly(new[0], bits), FINISH.weights)

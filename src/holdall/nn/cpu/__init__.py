@@ -1,0 +1,23 @@
+"""The back end for the CPU: from tensors to the addresses and sizes that its kernels take. See `devices.Backend`."""
+
+import torch
+
+from holdall.codegen import share_openmp
+from holdall.nn.cpu.gradients import distinct_rows, keep_gradient, norms, prepare
+from holdall.nn.cpu.lookup import forward, sample_weight_gradient
+from holdall.nn.cpu.memory import copy
+from holdall.nn.cpu.tables import fill_uniformly, quantize
+
+__all__ = [
+    "copy",
+    "distinct_rows",
+    "fill_uniformly",
+    "forward",
+    "keep_gradient",
+    "norms",
+    "prepare",
+    "quantize",
+    "sample_weight_gradient",
+]
+
+share_openmp(torch._C.__file__)

@@ -1,0 +1,78 @@
+"""What is done with tables' gradients, each time by finding their distinct rows."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from holdall.codegen import Compiled
+from holdall.kernels.cpu import grouping, reduce, update
+from holdall.kernels.cpu.matrix import CACHE_LINE, lines
+from holdall.nn.cpu.memory import batch_buffer, copy
+from holdall.nn.plan import Batch, Plan
+from holdall.nn.row_gradient import KeptGradient, RowGradient, Share, Update
+from holdall.nn.storage import CPU, ROW_FORMATS
+
+
+def keep_gradient(plan: Plan, batch: Batch, gradient: Tensor) -> KeptGradient:
+    kept = _copy_staggered(gradient) if batch.bags_per_key is None else copy(gradient, torch.float32)
+    return KeptGradient(kept, np.diff(batch.offsets.numpy()[plan.first_bags(batch)]).tolist())
+
+
+def _copy_staggered(gradient: Tensor) -> Tensor:
+    """With long rows an odd count of cache lines apart. At a power of two, the columns of one table would crowd
+    into a few of the cache's sets, and be evicted before the update was done with them."""
+    rows, columns = gradient.shape
+    if (count := lines(columns)) < 8:
+        return copy(gradient, torch.float32)
+    kept = batch_buffer((rows, (count | 1) * CACHE_LINE // 4), torch.float32)
+    kept[:, :columns].copy_(gradient)
+    return kept
+
+
+def norms(gradients: Sequence[RowGradient]) -> Tensor:
+    grouped = _group(gradients, cut_for=16)  # the parts' sums are added up, so their count must not follow the threads
+    sums = [np.zeros(parts) for parts in grouped.parts]
+    grouped.run(
+        [
+            (reduce.sum_squares.compiled(gradient.width), reduce.Squares.new(own.ctypes.data))
+            for gradient, own in zip(gradients, sums, strict=True)
+        ]
+    )
+    return torch.from_numpy(np.sqrt([own.sum() for own in sums]))
+
+
+def distinct_rows(gradient: RowGradient) -> tuple[Tensor, Tensor]:
+    most = min(gradient.rows, sum(share.id_count for share in gradient.shares))
+    rows = torch.empty(most, dtype=torch.int64, device=CPU)
+    sums = rows.new_empty(most, gradient.width, dtype=torch.float32)
+    listing = reduce.Listing.new(rows.data_ptr(), sums.data_ptr())
+    _group([gradient]).run([(reduce.list_rows.compiled(gradient.width), listing)])
+    rows, order = rows[: listing.count].sort()
+    return rows, sums.index_select(0, order)
+
+
+def prepare(updates: Sequence[Update]) -> Callable[[], None]:
+    kernels: dict[tuple[object, ...], Compiled] = {}
+    routines = []
+    for table, state, gradient, rule, constants, noise in updates:
+        if not (kernel := kernels.get(kind := (gradient.width, table.dtype, rule, noise is not None))):
+            spec = update.Spec(gradient.width, ROW_FORMATS[table.dtype], rule, noise is not None)
+            kernel = kernels[kind] = update.update_rows.compiled(spec)
+        routines.append((kernel, update.Update.new(table.data_ptr(), constants.buffer_info()[0], noise or 0, *state)))
+    return partial(_group([each.gradient for each in updates]).run, routines)
+
+
+def _group(gradients: Sequence[RowGradient], cut_for: int | None = None) -> grouping.Grouping:
+    """Keep `gradients` for as long as the result."""
+    described = [grouping.Gradient(each.rows, each.width, [*map(_source, each.shares)]) for each in gradients]
+    return grouping.Grouping(described, torch.get_num_threads(), cut_for)
+
+
+def _source(share: Share) -> Any:
+    ids, offsets, weights, *bags, gradient, start, stride, scale, _, _ = share
+    batch = ids.data_ptr(), ids.numel(), offsets.data_ptr(), 0 if weights is None else weights.data_ptr()
+    return grouping.Source.new(batch, *bags, gradient.data_ptr() + 4 * start, stride, scale)

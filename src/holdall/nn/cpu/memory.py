@@ -1,0 +1,26 @@
+"""Tensors that live for about a step."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from holdall.jagged.offsets import INDEX_DTYPES
+from holdall.kernels.cpu import buffers
+from holdall.nn.storage import CPU, ROW_FORMATS
+
+_EMPTY = {dtype: torch.empty(0, dtype=dtype, device=CPU) for dtype in (*ROW_FORMATS, *INDEX_DTYPES)}
+
+
+def batch_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty one. A large one is recycled memory, and cannot be resized."""
+    size = math.prod(shape) * dtype.itemsize
+    if size not in buffers.POOLED:
+        return _EMPTY[dtype].new_empty(shape)
+    storage = torch.from_numpy(buffers.borrow(size)).untyped_storage()
+    return _EMPTY[dtype].new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
+
+
+def copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return batch_buffer(tensor.shape, dtype).copy_(tensor.detach())

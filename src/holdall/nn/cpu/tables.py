@@ -1,0 +1,33 @@
+"""Writing a whole table."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from holdall.kernels.cpu.initialize import TASK_ELEMENTS, Fill, fill_uniform
+from holdall.kernels.cpu.quantize import Quantize, Report, Spec, quantize_rows
+from holdall.kernels.rows import RowFormat
+from holdall.nn.devices import Survey
+from holdall.nn.storage import ROW_FORMATS
+
+
+def fill_uniformly(table: Tensor, key: int, low: float, high: float) -> None:
+    rows, width = table.shape
+    job = Fill.new(table=table.data_ptr(), rows=rows, width=width, key=key, low=low, high=high)
+    threads = torch.get_num_threads() if table.numel() > TASK_ELEMENTS else 1
+    fill_uniform.compiled(ROW_FORMATS[table.dtype]).launch(job, threads)
+
+
+def quantize(table: Tensor, rows: Tensor, format: RowFormat) -> Survey:
+    count, width = table.shape
+    starts = range(0, count, TASK_ELEMENTS // width + 1)
+    reports = (Report.new * len(starts))()
+    job = Quantize.new(source=table.data_ptr(), target=rows.data_ptr(), rows=count, rows_a_task=starts.step)
+    job.reports = ctypes.addressof(reports)
+    threads = torch.get_num_threads() if len(starts) > 1 else 1
+    quantize_rows.compiled(Spec(width, ROW_FORMATS[table.dtype], format)).launch(job, threads)
+    stops = (
+        start + each.rows_done for start, each in zip(starts, reports, strict=True) if each.rows_done < starts.step
+    )
+    return Survey(next(stops, count), sum(each.squares for each in reports), sum(each.squares_lost for each in reports))

@@ -1,0 +1,103 @@
+"""Which kernels serve a tensor. A back end is imported on first use: the CPU's needs llvmlite, the GPU's Triton."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from holdall.errors import InputError
+from holdall.kernels.rows import RowFormat
+
+if TYPE_CHECKING:
+    from holdall.nn.plan import Batch, Plan
+    from holdall.nn.row_gradient import KeptGradient, RowGradient, Update
+
+GPU = "cuda"
+
+
+class Survey(NamedTuple):
+    """What quantizing a table found."""
+
+    first_bad_row: int  # with a number that the format cannot hold, or else the count of rows
+    squares: float  # of all the numbers
+    squares_lost: float  # of those that now read as zero
+
+
+class Backend(Protocol):
+    """The packages `cpu` and `gpu`."""
+
+    def forward(
+        self, plan: "Plan", tables: list[Tensor], batch: "Batch"
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The output; under max pooling, the position of the id that each of its elements came from, or -1; and, if
+        any ids may have been skipped, how many in each feature."""
+
+    def sample_weight_gradient(self, plan: "Plan", tables: list[Tensor], batch: "Batch", gradient: Tensor) -> Tensor:
+        """From the gradient of `forward`'s output, that of the sample weights, in f32."""
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A contiguous one, that lives for about a step."""
+
+    def keep_gradient(self, plan: "Plan", batch: "Batch", gradient: Tensor) -> "KeptGradient": ...
+
+    def norms(self, gradients: Sequence["RowGradient"]) -> Tensor:
+        """The L2 norm of each in f64, with repeated rows added up first."""
+
+    def distinct_rows(self, gradient: "RowGradient") -> tuple[Tensor, Tensor]:
+        """The rows that were looked up, in rising order, and the gradient of each."""
+
+    def prepare(self, updates: Sequence["Update"]) -> Callable[[], None]:
+        """Do all that can fail, and give the function that writes the tables. They must not overlap."""
+
+    def fill_uniformly(self, table: Tensor, key: int, low: float, high: float) -> None: ...
+
+    def quantize(self, table: Tensor, rows: Tensor, format: RowFormat) -> Survey: ...
+
+
+_backends: dict[str, Backend] = {}
+
+
+def backend(device: torch.device) -> Backend:
+    if (found := _backends.get(device.type)) is None:
+        require_support(device)
+        found = _backends[device.type] = import_module("holdall.nn.gpu" if device.type == GPU else "holdall.nn.cpu")
+    return found
+
+
+def require_support(device: torch.device) -> None:
+    """Say what is missing for tables to run there."""
+    if device.type == "cpu":
+        return
+    if device.type != GPU:
+        raise InputError(f"holdall's tables run on the CPU and on {GPU} devices, not on {device}")
+    if not (count := torch.get_device_module(GPU).device_count()):
+        built = torch.version.cuda or torch.version.hip
+        cause = "PyTorch finds no GPU: see nvidia-smi" if built else f"PyTorch {torch.__version__} is built without it"
+        raise InputError(f"{device} needs CUDA, but {cause}")
+    if (device.index or 0) >= count:
+        raise InputError(f"there is no {device}: the GPUs are numbered from 0 to {count - 1}")
+    if find_spec("triton") is None:
+        raise InputError("tables on a GPU need Triton: install holdall with its `gpu` extra, or `pip install triton`")
+
+
+def synchronize() -> None:
+    """Wait for the GPUs that tables have run on, and raise the error of any bad id or offset that they have met.
+
+    On the CPU such an error is raised at once, and this does nothing.
+    """
+    if GPU in _backends:
+        from holdall.nn.gpu import watch
+
+        watch.wait_for_all()
+
+
+def halted(device: torch.device) -> Tensor | None:
+    """A 0-d bool that says whether the device has met bad input that is yet to be raised. None for a certain no."""
+    if device.type != GPU or GPU not in _backends:
+        return None
+    from holdall.nn.gpu import watch
+
+    return watch.of(device).halted()

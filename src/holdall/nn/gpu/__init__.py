@@ -1,0 +1,18 @@
+"""The back end for GPUs: from tensors to launches, with no wait for the device in a step. See `devices.Backend`."""
+
+from holdall.nn.gpu.gradients import distinct_rows, keep_gradient, norms, prepare
+from holdall.nn.gpu.lookup import forward, sample_weight_gradient
+from holdall.nn.gpu.memory import copy
+from holdall.nn.gpu.tables import fill_uniformly, quantize
+
+__all__ = [
+    "copy",
+    "distinct_rows",
+    "fill_uniformly",
+    "forward",
+    "keep_gradient",
+    "norms",
+    "prepare",
+    "quantize",
+    "sample_weight_gradient",
+]

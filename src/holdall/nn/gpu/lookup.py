@@ -1,0 +1,135 @@
+"""Lookups on a GPU."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import gcd
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from holdall.errors import InputError
+from holdall.kernels.gpu import lookup, rows
+from holdall.kernels.gpu.language import MOST_ITEMS
+from holdall.kernels.rows import FP32
+from holdall.nn.gpu import watch
+from holdall.nn.gpu.memory import is_capturing, on, upload, words
+from holdall.nn.plan import Batch, Plan
+from holdall.nn.storage import ROW_FORMATS, address, plain
+
+
+def forward(plan: Plan, tables: list[Tensor], batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    with on(tables[0].device):
+        launch = _launch_for(plan, tables, batch, gradient=False)
+        ids, offsets, sample_weights, _ = batch = batch.plain()
+        out = ids.new_empty(plan.output_shape(launch.widths, batch), dtype=launch.output_dtype)
+        winners = torch.empty_like(out, dtype=torch.int32) if plan.pools_maximum else None
+        skipped = ids.new_zeros(len(plan.features), dtype=torch.int64) if plan.recipe.skip_bad_ids else None
+        programs, *features = launch.placed(batch)
+        lookup.pool[(programs,)](
+            *features, ids, ids.numel(), offsets, offsets.numel() - 1, sample_weights, out, winners, skipped,
+            *launch.alarm, launch.spec, num_warps=launch.warps,
+        )  # fmt: skip
+    launch.watch.listen()
+    return out, winners, skipped
+
+
+def sample_weight_gradient(plan: Plan, tables: list[Tensor], batch: Batch, gradient: Tensor) -> Tensor:
+    with on(tables[0].device):
+        launch = _launch_for(plan, tables, batch, gradient=True)
+        ids, offsets, _, _ = batch = batch.plain()
+        shares = plan.sample_weight_shares(launch.widths, batch, gradient)
+        gradient = plain(gradient.float())
+        if gradient.data_ptr() % rows.WIDEST_ACCESS:
+            gradient = gradient.clone()
+        programs, *features = launch.placed(batch)
+        lookup.sample_weight_gradient[(programs,)](
+            *features, ids, ids.numel(), offsets, gradient, shares, launch.spec, num_warps=launch.warps
+        )
+    return shares.sum(0)
+
+
+_launches: dict[tuple[object, ...], "_Launch"] = {}
+_MOST_LAUNCHES = 1024
+_captured: dict[int, Tensor] = {}  # what CUDA graphs read; nothing says when one is gone
+_NOT_WARM = "before a lookup is captured in a CUDA graph, it must run once with the same tables and sizes"
+
+
+def _launch_for(plan: Plan, tables: list[Tensor], batch: Batch, *, gradient: bool) -> "_Launch":
+    """It is found anew on every call, so that nothing done to the tables in between can leave it stale. Tensors of
+    the same kind as an earlier call's, and tables at the same addresses, have passed the checks already."""
+    inputs = [(each.device, each.dtype, each.dim()) for each in batch[:3] if each is not None]
+    places = [(each.data_ptr(), each.shape, each.stride(), each.dtype, each.device) for each in tables]
+    if not (launch := _launches.get(key := (plan, gradient, *inputs, *places))):
+        plan.require_fit(tables, batch)
+        if is_capturing(tables[0].device):
+            raise InputError(_NOT_WARM)
+        if len(_launches) >= _MOST_LAUNCHES:
+            watch.wait_for_all()  # another stream may still be reading their features
+            _launches.clear()
+        launch = _launches[key] = _Launch(plan, tables, gradient)
+    return launch
+
+
+class _Launch:
+    """The kernel's spec and features for one plan, with its tables where they now are. It holds none of them."""
+
+    def __init__(self, plan: Plan, tables: list[Tensor], gradient: bool) -> None:
+        self.widths, self.output_dtype = plan.widths(tables), plan.output_dtype(tables)
+        self._plan, self._device, self.watch = plan, tables[0].device, watch.of(tables[0].device)
+        self.alarm = self.watch.alarm(watch.subject((plan.recipe.text(), plan.keys), plan))
+
+        formats, out = plan.formats(tables), FP32 if gradient else ROW_FORMATS[self.output_dtype]
+        starts = [address(table, "table", name) for table, name in zip(tables, plan.recipe.tables, strict=True)]
+        read = [*zip(plan.features, self.widths, plan.readers, strict=True)]
+        layouts = [rows.layout(formats[feature.table], width, starts[feature.table]) for feature, width, _ in read]
+        self.warps, out_step = rows.warps_for(layouts), out.row_bytes(gcd(*self.widths))
+        kinds: dict[lookup.Kind, int] = {}
+        self._unplaced = []
+        for (feature, width, reader), layout in zip(read, layouts, strict=True):
+            height, number = rows.tile_height(layout, self.warps), feature.table
+            kind = lookup.Kind(layout, rows.layout(out, width, out_step), feature.reduction, height)
+            table = starts[number], len(tables[number]), width, formats[number].row_bytes(width)
+            self._unplaced.append((kinds.setdefault(kind, len(kinds)), height, *table, feature.left_out, reader))
+        self.spec = lookup.Spec(tuple(kinds), max(kind.height for kind in kinds))
+        self._unplaced += [(lookup.UNREAD, self.spec.tallest, 0, 0, 0, 0, 0, 0)] * len(plan.unread_keys)
+
+        self._programs_a_chunk, features = self._placed(None)
+        self._even = torch.from_numpy(features).to(self._device)  # this blocks, so that any stream may read them
+        self._last_ragged: tuple[list[int], int, Tensor] | None = None
+
+    def placed(self, batch: Batch) -> tuple[int, Tensor, int, int, int]:
+        """The count of programs, and the kernel's first four arguments."""
+        bags, capturing = batch.offsets.numel() - 1, is_capturing(self._device)
+        if max(bags, batch.ids.numel()) >= MOST_ITEMS:
+            raise InputError("a lookup on a GPU takes fewer than 2^30 ids and bags at once: use smaller batches")
+        if batch.bags_per_key is None:
+            batch_size = bags // len(self._plan.keys)
+            chunks = max(1, -(-batch_size // self.spec.tallest))
+            programs, features = self._programs_a_chunk * chunks, self._even
+        else:
+            self._plan.require_batch_sizes(batch)
+            batch_size = chunks = 1
+            programs, features = self._ragged([*batch.bags_per_key], capturing)
+        if capturing:
+            _captured[id(features)] = features
+        return programs, features, len(self._unplaced), batch_size, chunks
+
+    def _ragged(self, bags_per_key: list[int], capturing: bool) -> tuple[int, Tensor]:
+        if capturing:
+            if self._last_ragged is None or self._last_ragged[0] != bags_per_key:
+                raise InputError(_NOT_WARM)
+            return self._last_ragged[1:]
+        programs, features = self._placed(bags_per_key)
+        self._last_ragged = last = bags_per_key, max(programs, 1), upload(features, self._device)
+        return last[1:]
+
+    def _placed(self, bags_per_key: Sequence[int] | None) -> tuple[int, NDArray[np.int64]]:
+        """The programs and the features. Those of an even batch are for one chunk: the tallest tile's bags."""
+        places = self._plan.every_place(self.widths, bags_per_key)
+        scale = self.spec.tallest if bags_per_key is None else 1
+        programs = (-(-place.bags * scale // rest[1]) for place, rest in zip(places, self._unplaced, strict=True))
+        *firsts, total = accumulate(programs, initial=0)
+        parts = zip(firsts, places, self._unplaced, strict=True)
+        return total, words(lookup.Feature(first, *place, *rest) for first, place, rest in parts)
