@@ -32,13 +32,13 @@ MIN_STEPS = 1_000
 SLOPE_PRIOR = 2.0  # how hard calibration holds the slope at 1; it matters only where few rows are held out
 
 
-def fit(data: TrainingData, *, seed: int, progress: Progress) -> tuple[Network, float]:
-    """The best network, and the epoch that it is from."""
+def fit(data: TrainingData, *, seed: int, progress: Progress, device: str = "cpu") -> tuple[Network, float]:
+    """The best network, on the CPU, and the epoch that it is from."""
     rows = np.flatnonzero(~data.held_out)
     held_examples, held_labels = data.examples.take(np.flatnonzero(data.held_out)), data.labels[data.held_out]
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        network = Network(data.encoding, ARCHITECTURE)
+        torch.default_generator.manual_seed(seed)
+        network = Network(data.encoding, ARCHITECTURE).to(device)
     network.rescale(1.0, base_logit(data.labels))
     averaged = copy.deepcopy(network)
     optimizer = _optimizer(network)
@@ -47,7 +47,7 @@ def fit(data: TrainingData, *, seed: int, progress: Progress) -> tuple[Network, 
     check_steps = int(np.clip(epoch_steps // 2, *CHECK_STEPS))
     best_loss, best_step, best_weights, stale = math.inf, 0, {}, 0
     for step, batch in enumerate(_batches(rows, epoch_steps, np.random.default_rng(seed)), 1):
-        targets = torch.from_numpy(data.labels[batch]).float()
+        targets = network.tensor(data.labels[batch]).float()
         F.binary_cross_entropy_with_logits(network(data.examples.take(batch)), targets).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -69,7 +69,7 @@ def fit(data: TrainingData, *, seed: int, progress: Progress) -> tuple[Network, 
 
     averaged.load(best_weights)
     averaged.rescale(*calibration(averaged.logits(held_examples), held_labels))
-    return averaged, best_step / epoch_steps
+    return averaged.to("cpu"), best_step / epoch_steps
 
 
 def calibration(logits: Logits, labels: Labels) -> tuple[float, float]:

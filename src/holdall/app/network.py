@@ -56,7 +56,12 @@ class Network:
         self.model = DLRM(
             EmbeddingBagCollection(tables), encoding.dense_width, architecture.dense_layers, architecture.over_layers
         )
-        self._encoding, self._architecture = encoding, architecture
+        self._encoding, self._architecture, self._device = encoding, architecture, torch.device("cpu")
+
+    def to(self, device: torch.device | str) -> Self:
+        self.model.to(device)
+        self._device = torch.device(device)
+        return self
 
     def __call__(self, examples: Examples) -> torch.Tensor:
         """Logits [rows]."""
@@ -65,7 +70,7 @@ class Network:
 
     @torch.no_grad()
     def logits(self, examples: Examples) -> Logits:
-        return in_batches(lambda some: self(some).numpy(), examples)
+        return in_batches(lambda some: self(some).numpy(force=True), examples)
 
     def compiled(
         self, tables: str | None = None, dense: str = "fp32", calibration: Iterable[Examples] = ()
@@ -100,8 +105,8 @@ class Network:
         self.model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
 
     def to_stored(self) -> Part:
-        """Its arrays are views of the weights."""
-        arrays = {name: tensor.numpy() for name, tensor in self.model.state_dict().items()}
+        """On the CPU, its arrays are views of the weights."""
+        arrays = {name: tensor.numpy(force=True) for name, tensor in self.model.state_dict().items()}
         return {"model": "dlrm", **asdict(self._architecture)}, arrays
 
     @classmethod
@@ -113,6 +118,15 @@ class Network:
             raise ValueError(f"its weights do not fit its encoding and architecture ({error})") from None
         return network
 
+    def tensor(self, array: NDArray[Any]) -> torch.Tensor:
+        """On the model's device. From pinned memory, the next batch is sent while a GPU works on the last."""
+        tensor = torch.from_numpy(array)
+        return tensor if self._device.type == "cpu" else tensor.pin_memory().to(self._device, non_blocking=True)
+
     def _arguments(self, examples: Examples) -> tuple[torch.Tensor, KeyedJaggedTensor]:
-        dense, values, offsets = map(torch.from_numpy, (examples.dense, examples.values, examples.offsets))
+        dense, values, offsets = (
+            self.tensor(examples.dense),
+            self.tensor(examples.values),
+            self.tensor(examples.offsets),
+        )
         return dense, KeyedJaggedTensor(keys=[*self._encoding.features], values=values, offsets=offsets)

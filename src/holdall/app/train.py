@@ -28,12 +28,17 @@ def train(
     drop: Sequence[str] = (),
     seed: int = 0,
     quantize: str | None = None,
+    device: str = "cpu",
     progress: Progress = lambda *_: None,
     on_prepared: Callable[[TrainingData], None] = lambda _: None,
 ) -> Fitted:
     """Train on `data` and save to `out`. `on_prepared` hears what became of each column before training starts."""
     source = open_source(data)
     require_replaceable(out)
+    if device != "cpu":  # which needs no check, and so no wait for torch to load
+        from holdall.nn.devices import require_support
+
+        require_support(device)
     prepared = prepare(source, label, drop=drop, seed=seed, progress=progress)
     if (features := len(prepared.encoding.features)) > MAX_FEATURES:
         raise InputError(f"{data} gives {features:,} features and the limit is {MAX_FEATURES}; --drop some columns")
@@ -42,7 +47,7 @@ def train(
     progress("Starting", 0.0)
     from holdall.app.fit import fit
 
-    network, best_epoch = fit(prepared, seed=seed, progress=progress)
+    network, best_epoch = fit(prepared, seed=seed, progress=progress, device=device)
     progress("Compiling", 0.0)
     model = network.compiled(quantize)
     fitted = Fitted(model, best_epoch, Verdict.of(model.logits, prepared))

@@ -66,6 +66,7 @@ def train(
     drop: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to leave out.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The same seed repeats a run.")] = 0,
     quantize: Annotated[TableFormat | None, typer.Option(help="Save the tables so, and no float weights.")] = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="Where to train: cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Train a model to predict one column from the others."""
     from holdall.app.train import train
@@ -79,6 +80,7 @@ def train(
             drop=dropped,
             seed=seed,
             quantize=quantize.value if quantize else None,
+            device=device,
             progress=bar,
             on_prepared=bar.above(display.show_columns),
         )

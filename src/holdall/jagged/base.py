@@ -58,7 +58,8 @@ class Jagged:
         if self._offsets_hint is not None:
             return self._offsets_hint
         lengths = self.lengths()
-        if torch.compiler.is_compiling() or lengths.is_inference():  # neither has a version to go by
+        # None of these has a version to go by: a CUDA graph changes its inputs' memory, and reads it anew.
+        if torch.compiler.is_compiling() or lengths.is_inference() or not lengths.is_cpu:
             return _offsets.from_lengths(lengths)
         if self._derived is None or self._derived[0] != lengths._version:
             self._derived = lengths._version, _offsets.from_lengths(lengths)
@@ -88,7 +89,7 @@ class Jagged:
                 tensor.record_stream(stream)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_derived"}
+        return {name: value for name, value in vars(self).items() if name not in ("_derived", "_counted")}
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         result = object.__new__(type(self))

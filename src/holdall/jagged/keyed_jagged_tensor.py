@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.types import Device
@@ -27,6 +28,7 @@ class KeyedJaggedTensor(Jagged):
 
     TENSORS = (*Jagged.TENSORS, "_inverse")
     _length_hint: list[int] | None = None  # `length_per_key`, for a tracer or the meta device, which have no data
+    _counted: tuple[int, list[int]] | None = None  # on a GPU: the lengths' version, and `length_per_key` then
 
     def __init__(
         self,
@@ -53,6 +55,8 @@ class KeyedJaggedTensor(Jagged):
         self._require_shape(stride)
         if length_per_key is not None and values.is_meta:
             self._length_hint = list(length_per_key)
+        elif length_per_key is not None:
+            self._note_counts(list(length_per_key))
 
     def _require_shape(self, stride: int | None) -> None:
         keys, rows = len(self._keys), self._row_count()
@@ -188,14 +192,19 @@ class KeyedJaggedTensor(Jagged):
         if self._length_hint or self._values.is_meta:
             return self._length_hint or [(count + key) // keys for key in range(keys)]
         offsets = self._sound_offsets()
-        return offsets[torch.tensor([0, *accumulate(self.stride_per_key())], device=offsets.device)].diff().tolist()
+        counts = offsets[torch.tensor([0, *accumulate(self.stride_per_key())], device=offsets.device)].diff().tolist()
+        self._note_counts(counts)
+        return counts
 
     def offset_per_key(self) -> list[int]:
         return [0, *accumulate(self.length_per_key())]
 
     def sync(self) -> Self:
-        """Check the lengths or offsets now, which waits for their device."""
-        self._sound_offsets()
+        """Check the lengths or offsets now. On a GPU this waits, so that a sequence lookup need not."""
+        if self._values.is_cpu:
+            self._sound_offsets()
+        else:
+            self.length_per_key()
         return self
 
     # Parts
@@ -249,11 +258,36 @@ class KeyedJaggedTensor(Jagged):
         moved = super().to(device, non_blocking)
         if moved._values.is_meta:
             moved._length_hint = self.length_per_key()
+        elif not moved._values.is_cpu and not torch.compiler.is_compiling():
+            moved._note_counts(self._counts_on_host())
         return moved
 
     def __repr__(self) -> str:
         weighted = "" if self._weights is None else f", weights={self._weights}"
         return f"KeyedJaggedTensor(keys={self._keys}, values={self._values}{weighted}, lengths={self.lengths()})"
+
+    def _counts_on_host(self) -> list[int] | None:
+        """`length_per_key`, if it can be had with no wait. It is not checked against the lengths."""
+        if len(self._keys) == 1:
+            return [self._values.shape[0]]
+        if not self._cuts().is_cpu or type(self._cuts()) is not Tensor:
+            return self._counted[1] if self._counted and self._counted[0] == self._version() else None
+        starts = np.cumsum([0, *self.stride_per_key()])
+        if self._lengths is None:
+            return [*map(int, np.diff(self._cuts().numpy()[starts]))]
+        return [int(part.sum()) for part in np.split(self._lengths.numpy(), starts)[1:-1]]
+
+    def _note_counts(self, counts: list[int] | None) -> None:
+        if self._values.is_cpu or torch.compiler.is_compiling() or counts is None:
+            return
+        if len(counts) == len(self._keys) and min(counts, default=0) >= 0 and sum(counts) == self._values.shape[0]:
+            self._counted = self._version(), counts.copy()
+
+    def _cuts(self) -> Tensor:
+        return self.offsets() if self._lengths is None else self._lengths
+
+    def _version(self) -> int:
+        return 0 if self._cuts().is_inference() else self._cuts()._version
 
     def _by_key(self) -> list[JaggedTensor]:
         counts = self.length_per_key()

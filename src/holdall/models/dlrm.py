@@ -18,12 +18,17 @@ class DotInteraction(nn.Module):
     def __init__(self, fields: int, width: int) -> None:
         super().__init__()
         self.outputs = width + fields * (fields - 1) // 2
-        rows, columns = torch.triu_indices(fields, fields, offset=1, device="cpu")
-        self._pairs = rows * fields + columns  # no buffer, which `to_empty` would leave as garbage
+        self._pairs = _pairs(fields, torch.device("cpu"))  # no buffer, which `to_empty` would leave as garbage
 
     def forward(self, fields: Tensor) -> Tensor:
         products = torch.bmm(fields, fields.transpose(1, 2)).flatten(1)
-        return torch.cat([fields[:, 0], products.index_select(1, self._pairs.to(fields.device))], dim=1)
+        pairs = self._pairs if fields.is_cpu else _pairs(fields.shape[1], fields.device)  # a copy would wait
+        return torch.cat([fields[:, 0], products.index_select(1, pairs)], dim=1)
+
+
+def _pairs(fields: int, device: torch.device) -> Tensor:
+    rows, columns = torch.triu_indices(fields, fields, offset=1, device=device)
+    return torch.add(columns, rows, alpha=fields)
 
 
 class LowRankCrossNet(nn.Module):

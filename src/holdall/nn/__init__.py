@@ -4,7 +4,7 @@ from holdall.nn.batched import BatchedEmbeddingBags
 from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
 from holdall.nn.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from holdall.nn.conversion import convert
-from holdall.nn.devices import synchronize
+from holdall.nn.deferred import synchronize
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.quantization import quantize
 

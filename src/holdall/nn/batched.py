@@ -10,6 +10,7 @@ from torch.types import Device
 
 from holdall.errors import InputError
 from holdall.jagged import KeyedJaggedTensor
+from holdall.nn import deferred, devices
 from holdall.nn.config import DataType, EmbeddingBagConfig, PoolingType, member
 from holdall.nn.configured import OutOfRange, TableSet, build_tables
 from holdall.nn.plan import Batch, Feature, Recipe
@@ -39,9 +40,8 @@ class BatchedEmbeddingBags(TableSet):
         out_of_range: OutOfRange = "raise",
         device: Device = None,
     ) -> None:
-        configs = [
-            _config(number, spec, pooling_mode, weights_precision) for number, spec in enumerate(embedding_specs)
-        ]
+        shared = pooling_mode, weights_precision, torch.get_default_device() if device is None else torch.device(device)
+        configs = [_config(number, spec, *shared) for number, spec in enumerate(embedding_specs)]
         if feature_table_map is None:
             feature_table_map = [number for number, config in enumerate(configs) for _ in config.feature_names]
         if set(feature_table_map) != set(range(len(configs))):
@@ -86,7 +86,7 @@ class BatchedEmbeddingBags(TableSet):
             if per_sample_weights is not None:
                 raise InputError("per_sample_weights need pooling")
             bags = KeyedJaggedTensor(self._names, indices, offsets=offsets, stride_per_key_per_rank=sizes)
-            flat = self._look_up(self._names, Batch.of_sequences(indices, bags.length_per_key()))
+            flat = self._look_up(self._names, Batch.of_sequences(indices, deferred.ids_per_key(bags)))
             return flat.view(indices.shape[0], self._widths[0])
         if sizes is None:
             return self._look_up(self._names, Batch(indices, offsets, per_sample_weights))
@@ -95,11 +95,12 @@ class BatchedEmbeddingBags(TableSet):
         return self._look_up(keys, batch, recipe)
 
 
-def _config(number: int, spec: Any, pooling: Any, data_type: Any) -> EmbeddingBagConfig:
+def _config(number: int, spec: Any, pooling: Any, data_type: Any, device: torch.device) -> EmbeddingBagConfig:
     if isinstance(spec, tuple | list):
         rows, width, *placement = spec
-        if any(getattr(option, "name", None) not in ("HOST", "CPU") for option in placement):
-            raise InputError(f"table {number} must be (rows, width), on the host; it is {spec}")
+        names = ("DEVICE", "CUDA") if device.type == devices.GPU else ("HOST", "CPU")
+        if any(getattr(option, "name", None) not in names for option in placement):
+            raise InputError(f"table {number} must be (rows, width), on the `device`, {device}; it is {spec}")
         pooling, data_type = "SUM" if pooling is None else pooling, "FP32" if data_type is None else data_type
         spec = EmbeddingBagConfig(
             rows, width, str(number), member(DataType, data_type), pooling=member(PoolingType, pooling)

@@ -9,6 +9,7 @@ from torch.types import Device
 
 from holdall.errors import InputError, MissingKeyError
 from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from holdall.nn import deferred
 from holdall.nn.config import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from holdall.nn.configured import OutOfRange, TableSet, build_tables, output_names
 from holdall.nn.plan import Batch, Feature
@@ -72,9 +73,8 @@ class EmbeddingBagCollection(TableSet):
         for key in self._keys:
             if key not in rows:
                 raise MissingKeyError(f"inverse_indices has no row for the feature {key!r}")
-            readable = rows[key].is_cpu and not torch.compiler.is_compiling()
-            if readable and ((rows[key] < 0) | (rows[key] >= bags[key])).any():
-                raise InputError(f"the inverse_indices of the feature {key!r} must be among its {bags[key]} bags")
+            problem = f"the inverse_indices of the feature {key!r} must be among its bags"
+            rows[key] = deferred.checked_rows(rows[key], bags[key], problem)
         return torch.cat([part.index_select(0, rows[key]) for key, part in zip(self._keys, parts, strict=True)], dim=1)
 
 
@@ -118,7 +118,7 @@ class EmbeddingCollection(TableSet):
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = _ours(features)
-        keys, ids, counts = features.keys(), features.values(), features.length_per_key()
+        keys, ids, counts = features.keys(), features.values(), deferred.ids_per_key(features)
         flat = self._look_up(keys, Batch.of_sequences(ids, counts))
         places = [keys.index(key) for key in self._keys]
         vectors = _unflatten(flat, [counts[place] for place in places], self._widths)

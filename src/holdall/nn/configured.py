@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -137,8 +137,8 @@ class TableSet(nn.Module):
         self._recipe = Recipe(
             list(tables), features, str(output_dtype).removeprefix("torch."), self._skips, widths=widths
         ).text()
-        with torch.inference_mode(False):
-            self._skipped = torch.zeros(len(names), dtype=torch.int64, device="cpu")  # no buffer: it stays on the CPU
+        with torch.inference_mode(False):  # no buffer, which `to_empty` would leave as garbage
+            self._skipped = torch.zeros(len(names), dtype=torch.int64, device="cpu")
 
     @property
     def device(self) -> torch.device:
@@ -153,11 +153,22 @@ class TableSet(nn.Module):
         """Under `out_of_range="skip"`, how many ids of each feature have been left out so far."""
         return dict(zip(self._names, self._skipped.tolist(), strict=True))
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        nn.Module._apply(self, fn, recurse)
+        self._count_on(self.device)
+        return self
+
+    def _count_on(self, device: torch.device) -> None:
+        if self._skips and device != self._skipped.device and device.type != "meta":
+            with torch.inference_mode(False):
+                self._skipped = self._skipped.to(device)
+
     def _tables(self) -> Any:
         return self._modules[self._TABLES]._modules.values()  # type: ignore[union-attr]
 
     def _look_up(self, keys: Sequence[str], batch: Batch, recipe: str | None = None) -> Tensor:
         vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
         if self._skips and skipped is not None and not skipped.is_meta and not is_exporting():
+            self._count_on(skipped.device)
             self._skipped += skipped.view(-1, len(self._names)).sum(0)
         return vectors

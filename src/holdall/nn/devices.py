@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -67,8 +67,12 @@ def backend(device: torch.device) -> Backend:
     return found
 
 
-def require_support(device: torch.device) -> None:
+def require_support(device: torch.device | str) -> None:
     """Say what is missing for tables to run there."""
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise InputError(f"there is no device {device!r}: choose cpu, {GPU} or a number such as {GPU}:1") from None
     if device.type == "cpu":
         return
     if device.type != GPU:
@@ -83,21 +87,6 @@ def require_support(device: torch.device) -> None:
         raise InputError("tables on a GPU need Triton: install holdall with its `gpu` extra, or `pip install triton`")
 
 
-def synchronize() -> None:
-    """Wait for the GPUs that tables have run on, and raise the error of any bad id or offset that they have met.
-
-    On the CPU such an error is raised at once, and this does nothing.
-    """
-    if GPU in _backends:
-        from holdall.nn.gpu import watch
-
-        watch.wait_for_all()
-
-
-def halted(device: torch.device) -> Tensor | None:
-    """A 0-d bool that says whether the device has met bad input that is yet to be raised. None for a certain no."""
-    if device.type != GPU or GPU not in _backends:
-        return None
-    from holdall.nn.gpu import watch
-
-    return watch.of(device).halted()
+def gpu_in_use() -> Any:
+    """The package `gpu`, or None if no table has been on a GPU."""
+    return _backends.get(GPU)

@@ -7,6 +7,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from holdall.nn import deferred
 from holdall.nn.anchor import Anchor
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.plan import FLOAT_DTYPES
@@ -41,6 +42,11 @@ class Table(nn.Module):
         self._anchor = None  # loading may swap the tensor too
         nn.Module._load_from_state_dict(self, *args, **kwargs)
         self._adopt_weight()
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and not weights_of([self])[0].is_cpu:
+            deferred.synchronize()  # a checkpoint must not hide that its last steps were left out
+        nn.Module._save_to_state_dict(self, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**nn.Module.__getstate__(self), "_anchor": None}

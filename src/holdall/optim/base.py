@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from holdall.errors import InputError
 from holdall.kernels.formula import Extent
 from holdall.kernels.rules import Rule, StateVariable, trace
-from holdall.nn import devices
+from holdall.nn import deferred
 from holdall.nn.storage import allocate
 from holdall.nn.table import table_name
 from holdall.nn.tracing import untraced
@@ -87,13 +87,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         """All that can fail comes before the first write."""
         steps = [step for group in self.param_groups for step in self._steps(group, tables_only)]
         if len(places := {step.parameter.device for step in steps}) > 1:
-            devices.synchronize()  # bad input halts only the device that met it
+            deferred.synchronize()  # bad input halts only the device that met it
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for step in steps:
                 step.gradient.div_(float(scale))
         if of_tables := [step for step in steps if step.table is not None]:
             tables.update(of_tables)
-        halted = devices.halted(*places) if len(places) == 1 and len(of_tables) < len(steps) else None
+        halted = deferred.halted(*places) if len(places) == 1 and len(of_tables) < len(steps) else None
         for step in steps:
             if step.table is None:
                 dense.update(step, halted)

@@ -72,7 +72,7 @@ def _assignments(roots: Sequence[Expr], names: dict[Expr, str]) -> list[str]:
             return names[operand]
         return f"tl.{_name(operand)}" if isinstance(operand, Type) else repr(operand)
 
-    lines = []
+    lines: list[str] = []
     for node in walk(roots, known=names):
         names[node] = f"v{len(lines)}"
         lines.append(f"{names[node]} = {_SOURCE[node.op].format(*map(spelt, node.operands))}")

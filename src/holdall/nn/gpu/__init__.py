@@ -1,5 +1,6 @@
 """The back end for GPUs: from tensors to launches, with no wait for the device in a step. See `devices.Backend`."""
 
+from holdall.nn.gpu import sequences, watch
 from holdall.nn.gpu.gradients import distinct_rows, keep_gradient, norms, prepare
 from holdall.nn.gpu.lookup import forward, sample_weight_gradient
 from holdall.nn.gpu.memory import copy
@@ -15,4 +16,6 @@ __all__ = [
     "prepare",
     "quantize",
     "sample_weight_gradient",
+    "sequences",
+    "watch",
 ]

@@ -14,7 +14,7 @@ from holdall.kernels.gpu import lookup, rows
 from holdall.kernels.gpu.language import MOST_ITEMS
 from holdall.kernels.rows import FP32
 from holdall.nn.gpu import watch
-from holdall.nn.gpu.memory import is_capturing, on, upload, words
+from holdall.nn.gpu.memory import NOT_WARM, for_ever, is_capturing, on, upload, words
 from holdall.nn.plan import Batch, Plan
 from holdall.nn.storage import ROW_FORMATS, address, plain
 
@@ -52,8 +52,6 @@ def sample_weight_gradient(plan: Plan, tables: list[Tensor], batch: Batch, gradi
 
 _launches: dict[tuple[object, ...], "_Launch"] = {}
 _MOST_LAUNCHES = 1024
-_captured: dict[int, Tensor] = {}  # what CUDA graphs read; nothing says when one is gone
-_NOT_WARM = "before a lookup is captured in a CUDA graph, it must run once with the same tables and sizes"
 
 
 def _launch_for(plan: Plan, tables: list[Tensor], batch: Batch, *, gradient: bool) -> "_Launch":
@@ -64,7 +62,7 @@ def _launch_for(plan: Plan, tables: list[Tensor], batch: Batch, *, gradient: boo
     if not (launch := _launches.get(key := (plan, gradient, *inputs, *places))):
         plan.require_fit(tables, batch)
         if is_capturing(tables[0].device):
-            raise InputError(_NOT_WARM)
+            raise InputError(NOT_WARM)
         if len(_launches) >= _MOST_LAUNCHES:
             watch.wait_for_all()  # another stream may still be reading their features
             _launches.clear()
@@ -97,33 +95,21 @@ class _Launch:
 
         self._programs_a_chunk, features = self._placed(None)
         self._even = torch.from_numpy(features).to(self._device)  # this blocks, so that any stream may read them
-        self._last_ragged: tuple[list[int], int, Tensor] | None = None
 
     def placed(self, batch: Batch) -> tuple[int, Tensor, int, int, int]:
         """The count of programs, and the kernel's first four arguments."""
-        bags, capturing = batch.offsets.numel() - 1, is_capturing(self._device)
+        bags, count = batch.offsets.numel() - 1, len(self._unplaced)
         if max(bags, batch.ids.numel()) >= MOST_ITEMS:
             raise InputError("a lookup on a GPU takes fewer than 2^30 ids and bags at once: use smaller batches")
-        if batch.bags_per_key is None:
-            batch_size = bags // len(self._plan.keys)
-            chunks = max(1, -(-batch_size // self.spec.tallest))
-            programs, features = self._programs_a_chunk * chunks, self._even
-        else:
+        if batch.bags_per_key is not None:
             self._plan.require_batch_sizes(batch)
-            batch_size = chunks = 1
-            programs, features = self._ragged([*batch.bags_per_key], capturing)
-        if capturing:
-            _captured[id(features)] = features
-        return programs, features, len(self._unplaced), batch_size, chunks
-
-    def _ragged(self, bags_per_key: list[int], capturing: bool) -> tuple[int, Tensor]:
-        if capturing:
-            if self._last_ragged is None or self._last_ragged[0] != bags_per_key:
-                raise InputError(_NOT_WARM)
-            return self._last_ragged[1:]
-        programs, features = self._placed(bags_per_key)
-        self._last_ragged = last = bags_per_key, max(programs, 1), upload(features, self._device)
-        return last[1:]
+            programs, features = self._placed(batch.bags_per_key)
+            return max(programs, 1), upload(features, self._device), count, 1, 1
+        if is_capturing(self._device):
+            for_ever(self._even)
+        batch_size = bags // len(self._plan.keys)
+        chunks = max(1, -(-batch_size // self.spec.tallest))
+        return self._programs_a_chunk * chunks, self._even, count, batch_size, chunks
 
     def _placed(self, bags_per_key: Sequence[int] | None) -> tuple[int, NDArray[np.int64]]:
         """The programs and the features. Those of an even batch are for one chunk: the tallest tile's bags."""

@@ -1,5 +1,6 @@
 """Getting tensors and records to a kernel."""
 
+from collections import deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -9,6 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from holdall.errors import InputError
+
+NOT_WARM = "just before a lookup is captured in a CUDA graph, it must run once with the same tables and batch"
+
+_recent = deque[tuple[tuple[torch.device, bytes], Tensor]](maxlen=256)
+_captured: dict[int, Tensor] = {}
 
 
 def copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -25,8 +33,23 @@ def pinned(values: NDArray[np.int64]) -> Tensor:
 
 
 def upload(values: NDArray[np.int64], device: torch.device) -> Tensor:
-    """For the current stream alone. Torch keeps the pinned copy until the device has read it."""
-    return pinned(values).to(device, non_blocking=True)
+    """For the current stream alone. Torch keeps the pinned copy until the device has read it.
+
+    A CUDA graph cannot upload, so it gets what was uploaded for the same values a little earlier.
+    """
+    name = device, values.tobytes()
+    if not is_capturing(device):
+        uploaded = pinned(values).to(device, non_blocking=True)
+        _recent.append((name, uploaded))
+        return uploaded
+    if (found := dict(_recent.copy()).get(name)) is None:
+        raise InputError(NOT_WARM)
+    return for_ever(found)
+
+
+def for_ever(tensor: Tensor) -> Tensor:
+    """For what a CUDA graph reads: nothing says when the graph is gone."""
+    return _captured.setdefault(id(tensor), tensor)
 
 
 def on(device: torch.device) -> AbstractContextManager[Any]:
