@@ -12,7 +12,9 @@ import ctypes
 import sys
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -408,16 +410,22 @@ def _launch(name, kernel, arguments):
 
 def interpret_kernels():
     """Has Triton's interpreter work in place, since kernels follow addresses. Needs `TRITON_INTERPRET=1`."""
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime import interpreter
 
-    interpret = GridExecutor.__call__
+    interpret = interpreter.GridExecutor.__call__
 
     def launch(executor, *args, **kwargs):
         _launch(executor.fn.__name__, lambda given: interpret(executor, *given[0], **given[1]), (args, kwargs))
 
-    GridExecutor.__call__ = launch
-    GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
-    GridExecutor._restore_args_dev = lambda *_: None
+    interpreter.GridExecutor.__call__ = launch
+    interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+
+    # Half its time would go on patching the language anew at each call, and on overflow checks that it discards.
+    builder = interpreter.interpreter_builder
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
+    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def emulate_kernels():
