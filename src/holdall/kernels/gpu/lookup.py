@@ -12,7 +12,7 @@ import triton.language as tl
 from holdall.kernels.gpu.bags import Bags, check_ends, check_ids, check_offsets, extents, reciprocal, rows_at
 from holdall.kernels.gpu.faults import Alarm
 from holdall.kernels.gpu.language import Static, Word, first_above, jit, kernel, reader
-from holdall.kernels.gpu.rows import Layout, load_rows, store_rows, within
+from holdall.kernels.gpu.rows import Layout, load_rows, store_rows, within, zero_tile
 
 # Ids of a bag whose rows are asked for together. More hide more of the wait in long bags, and idle in short ones.
 IDS_A_STEP = tl.constexpr(2)
@@ -108,7 +108,7 @@ def _task(
 @jit
 def _add_up(feature: Feature, bags: Bags, sample_weights: tl.tensor, out: tl.tensor, KIND: tl.constexpr) -> None:
     bag, start, length, _sound = extents(bags, KIND.height)
-    total, count = tl.zeros((KIND.height, KIND.table.columns), tl.float32), tl.zeros((KIND.height,), tl.int32)
+    total, count = zero_tile(KIND.height, KIND.table.columns), tl.zeros_like(length)
     done, longest = 0, tl.max(length)
     while done < longest:
         for _ in tl.static_range(IDS_A_STEP):
@@ -126,7 +126,7 @@ def _add_up(feature: Feature, bags: Bags, sample_weights: tl.tensor, out: tl.ten
 @jit
 def _take_maximum(feature: Feature, bags: Bags, out: tl.tensor, winners: tl.tensor, KIND: tl.constexpr) -> None:
     bag, start, length, _sound = extents(bags, KIND.height)
-    best = tl.zeros((KIND.height, KIND.table.columns), tl.float32)
+    best = zero_tile(KIND.height, KIND.table.columns)
     source = tl.full(best.shape, -1, tl.int32)
     done, longest = 0, tl.max(length)
     while done < longest:
@@ -144,9 +144,9 @@ def _take_maximum(feature: Feature, bags: Bags, out: tl.tensor, winners: tl.tens
 def _multiply(feature: Feature, bags: Bags, out: tl.tensor, gradients: tl.tensor, KIND: tl.constexpr) -> None:
     bag, start, length, _sound = extents(bags, KIND.height)
     gradient = load_rows((out + _place(feature, bag)).to(tl.int64), bag < bags.last, feature.width, KIND.out)
-    longest, share = tl.max(length), tl.full((KIND.height,), 1.0, tl.float32)
+    longest, share = tl.max(length), tl.full(length.shape, 1.0, tl.float32)
     if KIND.pooling == "mean":
-        seen, count = 0, tl.zeros((KIND.height,), tl.int32)
+        seen, count = 0, tl.zeros_like(length)
         while seen < longest:
             count += rows_at(bags, start + seen, seen < length)[1].to(tl.int32)
             seen += 1

@@ -1,7 +1,5 @@
 """What else can be done with a gradient's distinct rows: list them, or take their norm."""
 
-from typing import Any
-
 import triton.language as tl
 
 from holdall.kernels.gpu.language import first_above, jit, kernel
@@ -24,7 +22,7 @@ def list_rows(
 
 @jit
 def _list(
-    listing: Any, number: tl.tensor, table: Table, place: tl.tensor, row: tl.tensor, live: tl.tensor, sums: tl.tensor,
+    listing: tl.tuple, number: tl.tensor, table: Table, place: tl.tensor, row: tl.tensor, live: tl.tensor, sums: tl.tensor,
     KIND: tl.constexpr,
 ) -> None:  # fmt: skip
     ranks, gradients = listing

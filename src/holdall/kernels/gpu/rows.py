@@ -67,13 +67,18 @@ def tile_height(layout: Layout, warps: int) -> int:
 
 
 @jit
+def zero_tile(HEIGHT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.zeros((HEIGHT, COLUMNS), tl.float32)
+
+
+@jit
 def load_rows(addresses: tl.tensor, live: tl.tensor, width: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """The rows that start at those addresses. Those that are not `live` are not read, and give zeros."""
     pointers, inside = _words(addresses, live, width, LAYOUT)
     codes = tl.load(pointers, inside, other=0)
     if LAYOUT.codes_a_word > 1:
         codes = (codes[:, :, None] >> _shifts(LAYOUT)) & (2**LAYOUT.bits - 1)
-        codes = tl.reshape(codes, (addresses.shape[0], LAYOUT.columns))
+        codes = tl.reshape(codes, addresses.shape[0], LAYOUT.columns)
     numbers = LAYOUT.decode(codes)
     if LAYOUT.scale is not None:
         end = addresses + _code_bytes(width, LAYOUT)
@@ -94,7 +99,7 @@ def store_codes(
     pointers, inside = _words(addresses, live, width, LAYOUT)
     if LAYOUT.codes_a_word > 1:
         codes = tl.where(within(width, LAYOUT), codes, 0)
-        codes = tl.reshape(codes, (addresses.shape[0], pointers.shape[1], LAYOUT.codes_a_word))
+        codes = tl.reshape(codes, addresses.shape[0], pointers.shape[1], LAYOUT.codes_a_word)
         codes = tl.sum(codes << _shifts(LAYOUT), 2).to(LAYOUT.stored)
     tl.store(pointers, codes, inside)
 
@@ -117,7 +122,7 @@ def within(width: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 @jit
 def _words(addresses: tl.tensor, live: tl.tensor, width: tl.tensor, LAYOUT: tl.constexpr) -> Any:
     """Pointers and a mask, in a form from which Triton can tell that a whole access is in the row or out of it."""
-    starts = tl.multiple_of(addresses.to(tl.pointer_type(LAYOUT.stored)), LAYOUT.alignment)
+    starts = tl.multiple_of(addresses.to(tl.pointer_type(LAYOUT.stored)), tl.constexpr(LAYOUT.alignment))
     words = tl.arange(0, LAYOUT.columns // LAYOUT.codes_a_word)[None, :]
     count = _code_bytes(width, LAYOUT) // LAYOUT.alignment * LAYOUT.words_an_access
     return starts[:, None] + words, live[:, None] & (words < count)

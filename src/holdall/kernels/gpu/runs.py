@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from holdall.kernels.gpu.language import Static, Word, first_above, jit, kernel, reader
-from holdall.kernels.gpu.rows import Layout, load_rows, store_rows
+from holdall.kernels.gpu.rows import Layout, load_rows, store_rows, zero_tile
 from holdall.kernels.gpu.terms import read_terms
 
 LEVEL_BITS = tl.constexpr(4)  # larger blocks need fewer launches, and more steps
@@ -67,7 +67,7 @@ def carry_rows(count: int) -> int:
 
 
 @jit
-def each_run(runs: Runs, finish: tl.constexpr, argument: Any, SPEC: tl.constexpr) -> None:
+def each_run(runs: Runs, finish: tl.constexpr, argument: tl.tensor, SPEC: tl.constexpr) -> None:
     """Call `finish(argument, table number, table, places, rows, live, sums, KIND)` on tiles of whole runs' sums."""
     _each_tile(runs, 0, finish, argument, SPEC)
 
@@ -83,7 +83,7 @@ def carry(
 
 
 @jit
-def _each_tile(runs: Runs, shift: tl.tensor, finish: tl.constexpr, argument: Any, SPEC: tl.constexpr) -> None:
+def _each_tile(runs: Runs, shift: tl.tensor, finish: tl.constexpr, argument: tl.tensor, SPEC: tl.constexpr) -> None:
     """Cut this program's blocks of 2^shift terms into tiles, each of one table. Without `finish`, store carries."""
     block = tl.program_id(0) * SPEC.tallest
     last = tl.where(tl.load(runs.halted), 0, tl.minimum(block + SPEC.tallest, ((runs.count - 1) >> shift) + 1))
@@ -101,7 +101,7 @@ def _each_tile(runs: Runs, shift: tl.tensor, finish: tl.constexpr, argument: Any
 @jit
 def _tile(
     runs: Runs, number: tl.tensor, table: Table, first: tl.tensor, last: tl.tensor, shift: tl.tensor,
-    finish: tl.constexpr, argument: Any, KIND: tl.constexpr, WIDEST: tl.constexpr,
+    finish: tl.constexpr, argument: tl.tensor, KIND: tl.constexpr, WIDEST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """How many blocks it took."""
     block = first + tl.arange(0, KIND.height)
@@ -122,12 +122,12 @@ def _tile(
 
 @jit
 def _sum(
-    runs: Runs, table: Table, key: tl.tensor, live: tl.tensor, place: tl.tensor, stop: tl.tensor, first_shift: Any,
+    runs: Runs, table: Table, key: tl.tensor, live: tl.tensor, place: tl.tensor, stop: tl.tensor, first_shift: tl.tensor,
     KIND: tl.constexpr, WIDEST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Each live lane's terms of its `key`, from its `place` to `stop`."""
-    sums = tl.zeros((KIND.height, KIND.gradient.columns), tl.float32)
-    shift = tl.full((KIND.height,), first_shift, tl.int32)
+    sums = zero_tile(KIND.height, KIND.gradient.columns)
+    shift = tl.full(place.shape, first_shift, tl.int32)
     while tl.max(live.to(tl.int32)) > 0:
         was_live = live  # `live` narrows step by step, and loads that do not wait for it can start sooner
         for _ in tl.static_range(_STEPS_AT_ONCE):

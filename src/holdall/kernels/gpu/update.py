@@ -63,13 +63,13 @@ def _step(
     update, width = _read_update(updates, number), table.width
     weights = update.weights + row * width * FINISH.weights.stored.itemsize
     variables = update.state0, update.state1, update.state2
-    state: Any = ()
+    state = ()
     for variable in tl.static_range(len(FINISH.per_row)):
         if FINISH.per_row[variable]:
             old = tl.load(variables[variable].to(tl.pointer_type(tl.float32)) + row, live, other=0.0)[:, None]
         else:
             old = load_rows(variables[variable] + row * width * 4, live, width, FINISH.state)
-        state += (old,)
+        state += (old,)  # type: ignore[assignment]
 
     constants, inside = updates.to(tl.pointer_type(tl.float32)) + update.constants, within(width, FINISH.weights)
     new = FINISH.rule(load_rows(weights, live, width, FINISH.weights), gradient, state, constants, inside, width)
