@@ -33,8 +33,9 @@ class Layout(Static):
     scale: tl.dtype | None  # of the scale and the bias
 
     @property
-    def codes_a_word(self) -> int:
-        return int(self.stored.primitive_bitwidth) // self.bits
+    def halvings(self) -> int:
+        """Of a byte, down to one code."""
+        return {4: 1, 2: 2}.get(self.bits, 0)
 
     @property
     def words_an_access(self) -> int:
@@ -76,9 +77,8 @@ def load_rows(addresses: tl.tensor, live: tl.tensor, width: tl.tensor, LAYOUT: t
     """The rows that start at those addresses. Those that are not `live` are not read, and give zeros."""
     pointers, inside = _words(addresses, live, width, LAYOUT)
     codes = tl.load(pointers, inside, other=0)
-    if LAYOUT.codes_a_word > 1:
-        codes = (codes[:, :, None] >> _shifts(LAYOUT)) & (2**LAYOUT.bits - 1)
-        codes = tl.reshape(codes, addresses.shape[0], LAYOUT.columns)
+    for halving in tl.static_range(tl.constexpr(LAYOUT.halvings)):
+        codes = tl.interleave(codes & (1 << (4 >> halving)) - 1, codes >> (4 >> halving))
     numbers = LAYOUT.decode(codes)
     if LAYOUT.scale is not None:
         end = addresses + _code_bytes(width, LAYOUT)
@@ -97,10 +97,10 @@ def store_codes(
     addresses: tl.tensor, live: tl.tensor, width: tl.tensor, codes: tl.tensor, LAYOUT: tl.constexpr
 ) -> None:
     pointers, inside = _words(addresses, live, width, LAYOUT)
-    if LAYOUT.codes_a_word > 1:
-        codes = tl.where(within(width, LAYOUT), codes, 0)
-        codes = tl.reshape(codes, addresses.shape[0], pointers.shape[1], LAYOUT.codes_a_word)
-        codes = tl.sum(codes << _shifts(LAYOUT), 2).to(LAYOUT.stored)
+    for halving in tl.static_range(tl.constexpr(LAYOUT.halvings)):
+        codes = tl.where(within(width, LAYOUT), codes, 0) if halving == 0 else codes
+        low, high = tl.split(tl.reshape(codes, codes.shape[0], codes.shape[1] // 2, 2))
+        codes = low | high << (LAYOUT.bits << halving)
     tl.store(pointers, codes, inside)
 
 
@@ -123,7 +123,7 @@ def within(width: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 def _words(addresses: tl.tensor, live: tl.tensor, width: tl.tensor, LAYOUT: tl.constexpr) -> Any:
     """Pointers and a mask, in a form from which Triton can tell that a whole access is in the row or out of it."""
     starts = tl.multiple_of(addresses.to(tl.pointer_type(LAYOUT.stored)), tl.constexpr(LAYOUT.alignment))
-    words = tl.arange(0, LAYOUT.columns // LAYOUT.codes_a_word)[None, :]
+    words = tl.arange(0, LAYOUT.columns >> LAYOUT.halvings)[None, :]
     count = _code_bytes(width, LAYOUT) // LAYOUT.alignment * LAYOUT.words_an_access
     return starts[:, None] + words, live[:, None] & (words < count)
 
@@ -134,18 +134,13 @@ def _code_bytes(width: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _shifts(LAYOUT: tl.constexpr) -> tl.tensor:
-    return (tl.arange(0, LAYOUT.codes_a_word) * LAYOUT.bits).to(tl.uint8)[None, None, :]
-
-
-@jit
 def _load_float(addresses: tl.tensor, live: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """A scale or a bias, byte by byte if it may not be aligned."""
     if LAYOUT.alignment >= LAYOUT.scale.itemsize:
         number = tl.load(addresses.to(tl.pointer_type(LAYOUT.scale)), live, other=0.0)
     else:
         bits = tl.zeros(addresses.shape, tl.uint32 if LAYOUT.scale.itemsize == 4 else tl.uint16)
-        for byte in tl.static_range(LAYOUT.scale.itemsize):
+        for byte in tl.static_range(tl.constexpr(LAYOUT.scale.itemsize)):
             bits |= tl.load(addresses.to(tl.pointer_type(tl.uint8)) + byte, live, other=0).to(bits.dtype) << 8 * byte
         number = bits.to(LAYOUT.scale, bitcast=True)
     return number.to(tl.float32)
@@ -154,5 +149,5 @@ def _load_float(addresses: tl.tensor, live: tl.tensor, LAYOUT: tl.constexpr) -> 
 @jit
 def _store_float(addresses: tl.tensor, live: tl.tensor, number: tl.tensor, LAYOUT: tl.constexpr) -> None:
     bits = number.to(LAYOUT.scale).to(tl.uint32 if LAYOUT.scale.itemsize == 4 else tl.uint16, bitcast=True)
-    for byte in tl.static_range(LAYOUT.scale.itemsize):
+    for byte in tl.static_range(tl.constexpr(LAYOUT.scale.itemsize)):
         tl.store(addresses.to(tl.pointer_type(tl.uint8)) + byte, (bits >> 8 * byte).to(tl.uint8), live)

@@ -104,43 +104,52 @@ def _tile(
     finish: tl.constexpr, argument: tl.tensor, KIND: tl.constexpr, WIDEST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """How many blocks it took."""
-    block = first + tl.arange(0, KIND.height)
-    place = block << shift
-    key = tl.load(runs.keys + place, block < last, other=-1)
-    ours = (block < last) & (key < table.first_key + table.rows)
-    continues = tl.load(runs.keys + place - 1, ours & (place > 0), other=-1) == key
+    lanes = tl.arange(0, _STEPS_AT_ONCE * KIND.height)
+    place, key, ours, continues = _blocks(runs, table, first + lanes % KIND.height, last, shift)
     if finish is None:
-        live, stop = ours & continues, tl.minimum(place + (1 << shift), runs.count)
-        sums = _sum(runs, table, key, live, place, stop, runs.top, KIND, WIDEST)
-        store_rows(_carry(runs, place, shift, WIDEST), live, table.width, sums, KIND.gradient)
+        stop = tl.minimum(place + (1 << shift), runs.count)
+        sums = _sum(runs, table, key, ours & continues, place, stop, runs.top, KIND, WIDEST)
     else:
-        live = ours & ~continues
-        sums = _sum(runs, table, key, live, place, runs.count, 0, KIND, WIDEST)
-        finish(argument, number, table, place, key - table.first_key, live, sums, KIND)
+        sums = _sum(runs, table, key, ours & ~continues, place, runs.count, 0, KIND, WIDEST)
+
+    place, key, ours, continues = _blocks(runs, table, first + tl.arange(0, KIND.height), last, shift)
+    if finish is None:
+        store_rows(_carry(runs, place, shift, WIDEST), ours & continues, table.width, sums, KIND.gradient)
+    else:
+        finish(argument, number, table, place, key - table.first_key, ours & ~continues, sums, KIND)
     return tl.sum(ours.to(tl.int32))
 
 
 @jit
+def _blocks(runs: Runs, table: Table, block: tl.tensor, last: tl.tensor, shift: tl.tensor) -> Any:
+    """The place and the key of each one's first term, whether that is the table's, and whether it is inside a run."""
+    place = block << shift
+    key = tl.load(runs.keys + place, block < last, other=-1)
+    ours = (block < last) & (key < table.first_key + table.rows)
+    return place, key, ours, tl.load(runs.keys + place - 1, ours & (place > 0), other=-1) == key
+
+
+@jit
 def _sum(
-    runs: Runs, table: Table, key: tl.tensor, live: tl.tensor, place: tl.tensor, stop: tl.tensor, first_shift: tl.tensor,
-    KIND: tl.constexpr, WIDEST: tl.constexpr,
+    runs: Runs, table: Table, key: tl.tensor, live: tl.tensor, place: tl.tensor, stop: tl.tensor,
+    first_shift: tl.tensor, KIND: tl.constexpr, WIDEST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Each live lane's terms of its `key`, from its `place` to `stop`."""
+    """Each live lane's terms of its `key`, from its `place` to `stop`. The lanes come once for each step at once."""
+    step, shift = tl.arange(0, place.shape[0]) // KIND.height, tl.full(place.shape, first_shift, tl.int32)
     sums = zero_tile(KIND.height, KIND.gradient.columns)
-    shift = tl.full(place.shape, first_shift, tl.int32)
     while tl.max(live.to(tl.int32)) > 0:
-        was_live = live  # `live` narrows step by step, and loads that do not wait for it can start sooner
-        for _ in tl.static_range(_STEPS_AT_ONCE):
-            single = was_live & (shift == 0) & (place < stop)
-            address, factor = read_terms(runs.terms, tl.load(runs.order + place, single, other=0), single)
-            address = tl.where(shift == 0, address, _carry(runs, place, shift, WIDEST))
-            factor = tl.where(live, tl.where(shift == 0, factor, 1.0), 0.0)
-            sums += load_rows(address, live, table.width, KIND.gradient) * factor[:, None]
-            place = tl.minimum(place + (1 << shift), stop)
-            starts_block = place & ((1 << shift + LEVEL_BITS) - 1) == 0
-            shift = tl.where(starts_block & (shift < runs.top), shift + LEVEL_BITS, shift)
-            live = tl.load(runs.keys + place, was_live & (place < stop), other=-1) == key
-            live &= was_live
+        end, block_end = place + (_STEPS_AT_ONCE << shift), (place | (1 << shift + LEVEL_BITS) - 1) + 1
+        climbs = (shift < runs.top) & (block_end <= end)
+        end, at = tl.minimum(tl.where(climbs, block_end, end), stop), place + (step << shift)
+        near, single = live & (at < end), shift == 0
+        term = tl.load(runs.order + at, near & single, other=0)
+        ours = near & (tl.load(runs.keys + at, near, other=-1) == key)
+        live &= tl.load(runs.keys + end, live & (end < stop), other=-1) == key
+        address, factor = read_terms(runs.terms, term, ours & single)
+        tile = load_rows(tl.where(single, address, _carry(runs, at, shift, WIDEST)), ours, table.width, KIND.gradient)
+        tile *= tl.where(single, factor, 1.0)[:, None]
+        sums += tl.sum(tl.reshape(tile, _STEPS_AT_ONCE, KIND.height, KIND.gradient.columns), 0)
+        place, shift = end, tl.where(climbs, shift + LEVEL_BITS, shift)
     return sums
 
 
