@@ -16,7 +16,7 @@ class Machine:
         self.count = len(blocks) * threads
         self.block, self.thread = blocks.repeat(threads), np.arange(self.count) % threads
         self.barriers = np.zeros(self.count, np.int64)  # how many each thread has passed
-        self.shared = np.resize(GARBAGE, (len(blocks), shared_bytes // 8 + 1))
+        self.shared = np.resize(GARBAGE, (len(blocks), shared_bytes // 16 * 2 + 2))  # each starts aligned
         self.registers = {}
         self.lanes = np.arange(self.count)  # the threads that run the present instruction
 

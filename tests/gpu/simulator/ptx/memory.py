@@ -11,7 +11,7 @@ READ = 256  # stands in for the byte that an access writes, if it only reads
 
 
 def cells(addresses, dtype):
-    """Gives an array that spans the addresses, and the index of each in it. Nothing between them may be touched."""
+    """Gives an array that spans some aligned addresses, and the index of each. Nothing between may be touched."""
     size, first = np.dtype(dtype).itemsize, int(addresses.min())
     indices = (addresses - first) // size
     interface = {"data": (first, False), "shape": (int(indices.max()) + 1,), "typestr": np.dtype(dtype).str}
