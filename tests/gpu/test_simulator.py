@@ -39,13 +39,21 @@ def zero(device="cpu"):
 
 
 def test_modules_train_and_are_copied_and_saved(device):
-    model = torch.nn.Linear(3, 2).to(device)
+    model = torch.nn.Linear(3, 2)
+    assert model.weight is model.to(device).weight
     model(torch.ones(4, 3, device=device)).sum().backward()
     assert model.bias.grad.tolist() == [4, 4]
     torch.save(copy.deepcopy(model).state_dict(), file := io.BytesIO())
     for place in ("cpu", device):
         loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)["weight"]
         assert (loaded.device.type, loaded.tolist()) == (place, model.weight.tolist())
+
+
+def test_a_hooks_exception_leaves_the_backward_pass(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        x.sum().backward()
 
 
 def test_only_scalars_and_indices_may_come_from_the_cpu(device):
