@@ -1,15 +1,15 @@
 """Random collections with batches for them, and the float64 answers."""
 
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import pytest
 import torch
-from hypothesis import strategies as st
 
 import holdall
 from tests import reference
 
-seeds = st.integers(0, 2**32)
 QUANTIZED = ["int8", "int4", "int2", "fp8", "fp16"]
 
 # Settings under which each optimizer moves a row by a good share of its size, and is well conditioned.
@@ -35,8 +35,22 @@ def jagged(weights=None, **bags):
     return holdall.KeyedJaggedTensor.from_lists(bags, weights)
 
 
+def repeats(device, count, off_cpu=1):
+    """Seeds or steps, of which there are fewer where each may mean a new kernel or an interpreted one."""
+    return range(count if device == "cpu" else off_cpu)
+
+
+@contextmanager
+def refused(message, error=holdall.HoldallError):
+    """Like `pytest.raises`, for bad ids and offsets, which a GPU reports late."""
+    with pytest.raises(error, match=message):  # noqa: PT012
+        yield
+        holdall.synchronize()
+
+
 def weights_of(module):
-    return [parameter.detach().clone() for parameter in module.parameters()]
+    """Copies on the CPU."""
+    return [parameter.detach().to("cpu", copy=True) for parameter in module.parameters()]
 
 
 def decoded(table):
@@ -48,14 +62,25 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def exactly(tensor):
+    """A leaf for the reference: in float64, on the CPU."""
+    return tensor.detach().to("cpu", torch.float64, copy=True).requires_grad_()
+
+
+def assert_near(actual, expected, rtol=1e-5, atol=1e-5):
+    """Compares a tensor of any device and dtype with the reference's."""
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=rtol, atol=atol)
+
+
 @dataclass
 class Case:
     configs: list
     weighted: bool
     random: random.Random
+    device: str
 
     @staticmethod
-    def draw(seed, widths, data_type="FP32", pooling=None, weighted=None):
+    def draw(device, seed, widths, data_type="FP32", pooling=None, weighted=None):
         """Up to three tables, with features that share a table and keys that several tables read."""
         rng = random.Random(seed)
         torch.manual_seed(seed)
@@ -70,11 +95,15 @@ class Case:
             )
             for number in range(rng.randint(1, 3))
         ]
-        return Case(configs, rng.random() < 0.5 if weighted is None else weighted, rng)
+        return Case(configs, rng.random() < 0.5 if weighted is None else weighted, rng, device)
+
+    def tables(self):
+        return holdall.EmbeddingBagCollection(self.configs, self.weighted, self.device)
 
     def bags(self):
         """Lists of ids for every key, an unread one included, in a new order."""
-        rng, samples = self.random, self.random.choice([0, 1, 2, 5, 9])
+        rng = self.random
+        samples = rng.choice([0, 1, 2, 5, 9] if self.device == "cpu" else [5, 9])  # few draws must each be full
         rows = {
             key: min((each.num_embeddings for each in self.configs if key in each.feature_names), default=99)
             for key in rng.sample("abcde", 5)
@@ -85,11 +114,13 @@ class Case:
         }
 
     def batch(self, bags):
-        """A batch of those lists, with ids of either type, and lengths or offsets of either type."""
+        """A batch of those lists, with lengths or offsets. On the CPU, these and the ids are each of either type."""
         plain, choose = jagged(**bags), self.random.choice
         name, cuts = choose([("lengths", plain.lengths()), ("offsets", plain.offsets())])
-        ids, cuts = (each.to(choose([torch.int32, torch.int64])) for each in (plain.values(), cuts))
-        return holdall.KeyedJaggedTensor(plain.keys(), ids, torch.randn(len(ids), requires_grad=True), **{name: cuts})
+        dtypes = [torch.int32, torch.int64] if self.device == "cpu" else [torch.int64]
+        ids, cuts = (each.to(self.device, choose(dtypes)) for each in (plain.values(), cuts))
+        weights = torch.randn(len(ids)).to(self.device).requires_grad_()
+        return holdall.KeyedJaggedTensor(plain.keys(), ids, weights, **{name: cuts})
 
     def expected(self, tables, bags, sample_weights):
         counts = [sum(map(len, lists)) for lists in bags.values()]

@@ -5,6 +5,7 @@ tests that take the `device` fixture, and they need nothing installed but torch,
 import os
 import tempfile
 from collections import Counter, defaultdict
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -105,25 +106,29 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("inductor") and config.option.device != "cuda":
             item.add_marker(pytest.mark.skip("Inductor has no code generator for the simulator"))
-        if item.get_closest_marker("surplus"):
+        if item.get_closest_marker("large") and config.option.device == "interpreted":
             item.add_marker("long")
-        elif item.path in SHARED and hasattr(item, "callspec"):
-            products[item.function].append(item)
-    for cases in products.values():
-        for item in surplus(cases):
+        if item.path in SHARED:
+            limit = item.get_closest_marker("off_cpu")
+            products[item.function, limit and limit.args[0]].append(item)
+    for (_, limit), cases in products.items():
+        for item in set(cases).difference(islice(covering(cases), limit)):
             item.add_marker("long")
 
 
-def surplus(cases):
-    """What is left of a test's cases once each value of each parameter has been taken, as evenly as can be.
+def covering(cases):
+    """Enough of a test's cases to take each value of each parameter, as evenly as can be.
 
     Off the CPU a case costs a compilation or an interpreted kernel, so the full cross product is for `-m long`.
     """
+    if len(cases) == 1:
+        yield from cases
+        return
     values = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
     uses = Counter()
-    while novel := [case for case in values if not all(uses[each] for each in values[case])]:
-        uses.update(values.pop(min(novel, key=lambda case: sum(uses[each] for each in values[case]))))
-    return [*values]
+    while novel := [case for case in cases if not all(uses[each] for each in values[case])]:
+        yield (case := min(novel, key=lambda case: sum(uses[each] for each in values[case])))
+        uses.update(values[case])
 
 
 @pytest.fixture

@@ -1,32 +1,32 @@
 import copy
+from functools import partial
 from itertools import combinations
 
 import pytest
 import torch
-import torchrec
-from torch.nn.functional import binary_cross_entropy_with_logits
-from torchrec.models import dlrm
+from torch.nn.functional import binary_cross_entropy_with_logits, embedding_bag
 
 import holdall
 from holdall import models
-from tests.cases import assert_same, config, jagged
+from tests.cases import assert_same, config, exactly, jagged, weights_of
 
 EXTRA = {"DLRM": (), "DLRM_DCN": (2, 3), "DeepFM": ()}
 
 
-def build(kind, library=holdall, device=None):
+def build(kind, library=holdall, device=None, models=models):
     configs = [
         library.EmbeddingBagConfig(20, 4, "t", feature_names=["b", "a"]),
         library.EmbeddingBagConfig(20, 4, "c", pooling=library.PoolingType.MEAN),
     ]
     tables = library.EmbeddingBagCollection(configs, device=device)
-    return getattr(models if library is holdall else dlrm, kind)(tables, 3, [8, 4], [16, 8, 1], *EXTRA[kind], device)
+    return getattr(models, kind)(tables, 3, [8, 4], [16, 8, 1], *EXTRA[kind], device)
 
 
-def examples(samples, library=holdall):
+def examples(samples, library=holdall, device="cpu"):
     lengths = torch.randint(4, (3 * samples,))
     dense, ids = torch.randn(samples, 3), torch.randint(20, (int(lengths.sum()),))
-    return dense, library.KeyedJaggedTensor(["a", "b", "c"], ids, lengths=lengths), (dense[:, :1] > 0).float()
+    sparse = library.KeyedJaggedTensor(["a", "b", "c"], ids, lengths=lengths)
+    return [each.to(torch.device(device)) for each in (dense, sparse, (dense[:, :1] > 0).float())]
 
 
 def losses(model, optimizer, batches):
@@ -43,8 +43,11 @@ def losses(model, optimizer, batches):
 @pytest.mark.parametrize("kind", ["DLRM", "DLRM_DCN"])
 @pytest.mark.parametrize(("name", "options"), [("SGD", {"lr": 0.2}), ("Adagrad", {"lr": 0.05, "eps": 1e-4})])
 def test_a_torchrec_checkpoint_gives_the_same_logits_and_loss_curve(kind, name, options):
+    import torchrec
+    from torchrec.models import dlrm
+
     torch.manual_seed(1)
-    ours, theirs = build(kind), build(kind, torchrec)
+    ours, theirs = build(kind), build(kind, torchrec, models=dlrm)
     for key, weight in theirs.state_dict().items():
         if key.startswith(("dense_arch", "over_arch")):
             weight.mul_(2)  # or so small a network would hardly start to learn
@@ -63,12 +66,35 @@ def test_a_torchrec_checkpoint_gives_the_same_logits_and_loss_curve(kind, name, 
     torch.testing.assert_close(ours(*batches[0][:2]), theirs(*batches[0][:2]))
 
 
-def test_deepfm_follows_its_formula():
+def pooled_by_torch(tables, batch):
+    t, c = tables.parameters()
+    pooled = [
+        embedding_bag(batch[key].values(), table, batch[key].offsets()[:-1], mode=mode)
+        for key, table, mode in [("b", t, "sum"), ("a", t, "sum"), ("c", c, "mean")]
+    ]
+    return holdall.KeyedTensor(["b", "a", "c"], [4, 4, 4], torch.cat(pooled, dim=1))
+
+
+def test_dlrm_trains_as_it_does_on_torchs_tables(device):
     torch.manual_seed(0)
-    model = build("DeepFM")
+    ours = build("DLRM", device=device)
+    theirs = copy.deepcopy(ours).cpu()
+    tables = theirs.sparse_arch.embedding_bag_collection
+    tables.forward = partial(pooled_by_torch, tables)
+    batches = [examples(8) for _ in range(3)]
+    moved = [[each.to(device) for each in batch] for batch in batches]
+    curve = losses(ours, holdall.optim.SGD(ours.parameters(), lr=0.5), moved)
+    torch.testing.assert_close(curve.cpu(), losses(theirs, torch.optim.SGD(theirs.parameters(), lr=0.5), batches))
+    torch.testing.assert_close(weights_of(ours), weights_of(theirs))
+
+
+@pytest.mark.off_cpu(0)
+def test_deepfm_follows_its_formula(device):
+    torch.manual_seed(0)
+    model = build("DeepFM", device=device)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
-    exact = {name: value.detach().double().requires_grad_() for name, value in model.named_parameters()}
+    exact = {name: exactly(value) for name, value in model.named_parameters()}
     dense, bags = torch.randn(2, 3), {"a": [[1, 1], []], "b": [[2], [1, 7]], "c": [[3, 4, 5], [6]]}
 
     def layer(name, x):
@@ -88,11 +114,11 @@ def test_deepfm_follows_its_formula():
         deep = layer("over_arch.model.1", two_layers("over_arch.model.0", torch.cat(fields)))
         return linear + sum(u @ v for u, v in combinations(fields, 2)) + deep
 
-    actual, expected = model(dense, jagged(**bags)), torch.stack([logit(0), logit(1)])
+    actual, expected = model(dense.to(device), jagged(**bags).to(device)).cpu(), torch.stack([logit(0), logit(1)])
     torch.testing.assert_close(actual, expected.float())
     (actual.sum() + expected.sum()).backward()
     for name, parameter in model.named_parameters():
-        torch.testing.assert_close(parameter.grad.to_dense(), exact[name].grad.float())
+        torch.testing.assert_close(parameter.grad.to_dense().cpu(), exact[name].grad.float())
 
 
 @pytest.mark.parametrize("kind", EXTRA)
@@ -112,10 +138,10 @@ def test_built_on_meta_then_initialised_and_trained(kind, by_context):
 
 
 @pytest.mark.parametrize("kind", EXTRA)
-def test_a_batch_of_no_rows(kind):
-    model = build(kind)
+def test_a_batch_of_no_rows(device, kind):
+    model = build(kind, device=device)
     before = [parameter.detach().clone() for parameter in model.parameters()]
-    logits = model(*examples(0)[:2])
+    logits = model(*examples(0, device=device)[:2])
     logits.sum().backward()
     holdall.optim.SGD(model.parameters(), lr=1).step()
     assert logits.shape == (0, 1)
@@ -123,19 +149,21 @@ def test_a_batch_of_no_rows(kind):
 
 
 @pytest.mark.parametrize("kind", EXTRA)
-def test_bfloat16(kind):
+@pytest.mark.off_cpu(0)
+def test_bfloat16(device, kind):
     torch.manual_seed(0)
-    model, (dense, sparse, _) = build(kind), examples(4)
+    model, (dense, sparse, _) = build(kind, device=device), examples(4, device=device)
     expected = model(dense, sparse)
     actual = model.to(torch.bfloat16)(dense.bfloat16(), sparse)
     torch.testing.assert_close(actual, expected.bfloat16(), rtol=0.05, atol=0.05)
 
 
 @pytest.mark.parametrize("kind", EXTRA)
-def test_compiled_training(kind):
+@pytest.mark.off_cpu(0)
+def test_compiled_training(device, kind):
     torch.manual_seed(0)
     torch.compiler.reset()
-    eager, batches = build(kind), [examples(8) for _ in range(3)]
+    eager, batches = build(kind, device=device), [examples(8, device=device) for _ in range(3)]
     compiled = torch.compile(copy.deepcopy(eager), fullgraph=True, backend="aot_eager", dynamic=True)
     curves = [losses(model, holdall.optim.SGD(model.parameters(), lr=0.5), batches) for model in (compiled, eager)]
     torch.testing.assert_close(*curves)

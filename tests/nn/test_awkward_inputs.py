@@ -1,19 +1,17 @@
 """Inputs that have broken embedding libraries, on every path that a lookup can take."""
 
-import mmap
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import holdall
 from holdall import EmbeddingBagCollection, EmbeddingCollection, HoldallError, KeyedJaggedTensor
-from tests.cases import assert_same, config, jagged, weights_of
+from tests.cases import assert_same, config, jagged, refused, repeats, weights_of
 
 
 @pytest.fixture(params=["eager", "operator", "compiled"])
-def call(request):
-    """Calls a collection on a batch, and gives the values."""
+def call(request, device):
+    """Calls a collection on a batch, which it moves to the device, and gives the values."""
 
     def plain(tables, batch):
         return tables(batch).values()
@@ -24,7 +22,8 @@ def call(request):
 
     torch.compiler.reset()
     compiled = torch.compile(plain, fullgraph=True, backend="aot_eager")
-    return {"eager": plain, "operator": through_operator, "compiled": compiled}[request.param]
+    path = {"eager": plain, "operator": through_operator, "compiled": compiled}[request.param]
+    return lambda tables, batch: path(tables, batch.to(device))
 
 
 @pytest.fixture(params=["float", "quantized"])
@@ -35,12 +34,12 @@ def read(request, call):
     return lambda tables, batch: call(holdall.quantize(tables, "int4"), batch)
 
 
-def counting(*names, is_weighted=False, out_of_range="raise", **options):
+def counting(*names, is_weighted=False, out_of_range="raise", device="cpu", **options):
     """Tables of 10 rows of width 1, whose row i holds i."""
     configs = [
         config(name, 10, 1, init_fn=lambda table: table.copy_(torch.arange(10)[:, None]), **options) for name in names
     ]
-    return EmbeddingBagCollection(configs, is_weighted, out_of_range=out_of_range)
+    return EmbeddingBagCollection(configs, is_weighted, device, out_of_range=out_of_range)
 
 
 def raw(ids, keys="a", **cuts):
@@ -52,18 +51,18 @@ def gradient_of(tables):
     return [table.grad.to_dense()[:, 0].tolist() for table in tables.parameters()]
 
 
-def test_empty_bags_give_zeros(read):
-    tables = counting("a", pooling="MEAN")
+def test_empty_bags_give_zeros(device, read):
+    tables = counting("a", pooling="MEAN", device=device)
     assert read(tables, raw([1, 2, 4, 5, 9], offsets=[0, 1, 1, 3, 3, 4, 5, 5]))[:, 0].tolist() == [1, 0, 3, 0, 5, 9, 0]
     assert read(tables, raw([], offsets=[0, 0])).tolist() == [[0]]
 
 
-def test_no_rows_are_read(read):
-    assert read(counting("a", "b"), jagged(a=[], b=[])).shape == (0, 2)
+def test_no_rows_are_read(device, read):
+    assert read(counting("a", "b", device=device), jagged(a=[], b=[])).shape == (0, 2)
 
 
-def test_a_batch_of_no_rows(call):
-    tables = counting("a", "b")
+def test_a_batch_of_no_rows(device, call):
+    tables = counting("a", "b", device=device)
     before, pooled = weights_of(tables), call(tables, jagged(a=[], b=[]))
     assert pooled.shape == (0, 2)
     pooled.sum().backward()
@@ -84,31 +83,32 @@ def test_a_batch_of_no_rows(call):
         (raw([1, 2, 3], "xa", lengths=[3, -2, 1, 1]), "bag 1 of feature 'x' has a negative length"),
     ],
 )
-def test_bad_offsets(read, batch, message):
-    with pytest.raises(HoldallError, match=message):
-        read(counting("a"), batch)
+def test_bad_offsets(device, read, batch, message):
+    with refused(message):
+        read(counting("a", device=device), batch)
 
 
-def test_corrupt_offsets_are_caught_wherever_threads_cut_the_work(threads):
+def test_corrupt_offsets_are_caught_wherever_threads_cut_the_work(device, threads):
     threads(2)
-    tables, generator = EmbeddingBagCollection([config("a", width=64)]), torch.Generator().manual_seed(0)
-    for value in [-1, 2**62, -(2**63), 2**63 - 1] * 25:
-        offsets = torch.arange(8001)
-        offsets[torch.randint(8001, (), generator=generator)] = value
-        with pytest.raises(HoldallError, match="offset"):
-            tables(KeyedJaggedTensor(["a"], torch.zeros(8000, dtype=torch.int64), offsets=offsets))
+    tables, generator = EmbeddingBagCollection([config("a", width=64)], device=device), torch.Generator().manual_seed(0)
+    bags = 300 if device == "simulated" else 8000
+    for value in [-1, 2**62, -(2**63), 2**63 - 1] * len(repeats(device, 25)):
+        offsets = torch.arange(bags + 1)
+        offsets[torch.randint(bags + 1, (), generator=generator)] = value
+        with refused("offset"):
+            tables(KeyedJaggedTensor(["a"], torch.zeros(bags, dtype=torch.int64), offsets=offsets).to(device))
 
 
 @pytest.mark.parametrize("id", [10, -1, 2**32, -(2**63)])
-def test_an_id_out_of_range(read, id):
-    tables, batch = counting("a", "b"), jagged(a=[[1], [2]], b=[[3], [4, id]])
-    with pytest.raises(IndexError, match=f"id {id}, in bag 1 of feature 'b', .* table 'b' has 10 rows"):
+def test_an_id_out_of_range(device, read, id):
+    tables, batch = counting("a", "b", device=device), jagged(a=[[1], [2]], b=[[3], [4, id]]).to(device)
+    with refused(f"id {id}, in bag 1 of feature 'b', .* table 'b' has 10 rows", IndexError):
         read(tables, batch)
     assert batch.values()[-1] == id
 
 
-def test_bad_ids_can_be_skipped_and_counted(call):
-    tables = counting("a", "b", pooling="MEAN", out_of_range="skip")
+def test_bad_ids_can_be_skipped_and_counted(device, call):
+    tables = counting("a", "b", pooling="MEAN", out_of_range="skip", device=device)
     pooled = call(tables, jagged(a=[[1], [2]], b=[[-1], [4, 10, 8]]))
     assert pooled.tolist() == [[1, 0], [2, 6]]
     assert tables.skipped_ids() == {"a": 0, "b": 2}
@@ -116,8 +116,8 @@ def test_bad_ids_can_be_skipped_and_counted(call):
     assert gradient_of(tables)[1] == [0, 0, 0, 0, 0.5, 0, 0, 0, 0.5, 0]
 
 
-def test_repeated_ids_add_up_and_the_optimizer_runs_once_a_row(call):
-    tables = counting("a")
+def test_repeated_ids_add_up_and_the_optimizer_runs_once_a_row(device, call):
+    tables = counting("a", device=device)
     call(tables, jagged(a=[[1, 1, 3], [1], [1]])).sum().backward()
     optimizer = holdall.optim.Adagrad(tables.parameters(), lr=0.5)
     optimizer.step()
@@ -125,21 +125,24 @@ def test_repeated_ids_add_up_and_the_optimizer_runs_once_a_row(call):
     assert weights_of(tables)[0][:4, 0].tolist() == [0, 0.5, 2, 2.5]
 
 
-def test_keys_are_matched_by_name_on_every_call(read):
-    tables = counting("a", "b")
+def test_keys_are_matched_by_name_on_every_call(device, read):
+    tables = counting("a", "b", device=device)
     assert (
         read(tables, jagged(a=[[1]], b=[[2]])).tolist() == read(tables, jagged(b=[[2]], a=[[1]])).tolist() == [[1, 2]]
     )
 
 
-def test_weights_count_only_if_the_collection_is_weighted(read):
+def test_weights_count_only_if_the_collection_is_weighted(device, read):
     batch = jagged({"a": [[10, 100]]}, a=[[1, 2]])
-    assert read(counting("a", is_weighted=True), batch).item() == 210
-    assert read(counting("a"), batch).item() == 3
+    assert read(counting("a", is_weighted=True, device=device), batch).item() == 210
+    assert read(counting("a", device=device), batch).item() == 3
 
 
-def test_a_weighted_mean_divides_both_gradients_by_the_length(call):
-    tables, batch = counting("a", is_weighted=True, pooling="MEAN"), jagged({"a": [[10, 100]]}, a=[[1, 2]])
+def test_a_weighted_mean_divides_both_gradients_by_the_length(device, call):
+    tables, batch = (
+        counting("a", is_weighted=True, pooling="MEAN", device=device),
+        jagged({"a": [[10, 100]]}, a=[[1, 2]]).to(device),
+    )
     batch.weights().requires_grad_()
     pooled = call(tables, batch)
     pooled.sum().backward()
@@ -147,22 +150,45 @@ def test_a_weighted_mean_divides_both_gradients_by_the_length(call):
 
 
 @pytest.mark.parametrize("shape", [lambda g: g[::2, 3:7], lambda g: g[:4, :2].T, lambda g: g[0, 0].expand(2, 4)])
-def test_an_output_gradient_of_any_strides(call, shape):
-    tables, gradient = EmbeddingBagCollection([config("a")]), shape(torch.randn(4, 9))
+def test_an_output_gradient_of_any_strides(device, call, shape):
+    tables, gradient = EmbeddingBagCollection([config("a")], device=device), shape(torch.randn(4, 9, device=device))
     call(tables, jagged(a=[[1], [2]])).backward(gradient)
     assert_same(tables.embedding_bags["a"].weight.grad.to_dense()[1:3], gradient)
 
 
-def test_inputs_of_any_strides(read):
-    tables, ids, weights = counting("a", is_weighted=True), torch.tensor([1, 9, 2, 9]), torch.tensor([10.0, 0, 100, 0])
+def test_inputs_of_any_strides(device, read):
+    tables, ids, weights = (
+        counting("a", is_weighted=True, device=device),
+        torch.tensor([1, 9, 2, 9], device=device),
+        torch.tensor([10.0, 0, 100, 0], device=device),
+    )
     for _ in range(2):
-        assert read(tables, KeyedJaggedTensor(["a"], ids[:2], weights[:2], offsets=torch.tensor([0, 2]))).item() == 10
-        batch = KeyedJaggedTensor(["a"], ids[::2], weights[::2], offsets=torch.tensor([0, 7, 2])[::2])
+        assert (
+            read(
+                tables, KeyedJaggedTensor(["a"], ids[:2], weights[:2], offsets=torch.tensor([0, 2], device=device))
+            ).item()
+            == 10
+        )
+        batch = KeyedJaggedTensor(["a"], ids[::2], weights[::2], offsets=torch.tensor([0, 7, 2], device=device)[::2])
         assert read(tables, batch).item() == 210
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-class TestOnBothDevices:
+@pytest.mark.parametrize("ids", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("offsets", [torch.int64, torch.int32], ids=str)
+def test_ids_and_offsets_of_either_type(device, ids, offsets):
+    tables = counting("a", device=device)
+    batch = KeyedJaggedTensor(["a"], torch.tensor([1, 2, 2], dtype=ids), offsets=torch.tensor([0, 2, 3], dtype=offsets))
+    pooled = tables(batch.to(device)).values()
+    pooled.sum().backward()
+    holdall.optim.SGD(tables.parameters(), lr=1.0).step()
+    assert (pooled.tolist(), weights_of(tables)[0][:4, 0].tolist()) == ([[3], [2]], [0, 0, 0, 3])
+
+
+class TestAlsoOnMeta:
+    @pytest.fixture(params=["real", "meta"])
+    def device(self, request, device):
+        return device if request.param == "real" else "meta"
+
     @pytest.mark.parametrize("data_type", ["FP16", "BF16"])
     @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
     def test_sample_weights_of_any_dtype_go_with_any_table(self, device, data_type, dtype):
@@ -192,15 +218,15 @@ class TestOnBothDevices:
     def test_a_feature_that_is_missing_or_twice_there(self, device):
         tables = EmbeddingBagCollection([config("a")], device=device)
         with pytest.raises(KeyError, match=r"table 'a' needs the feature 'a', but the batch has \['b'\]"):
-            tables(jagged(b=[[1]]))
+            tables(jagged(b=[[1]]).to(device))
         with pytest.raises(HoldallError, match="'a' 2 times"):
-            tables(raw([1, 2], "aa", lengths=[1, 1]))
+            tables(raw([1, 2], "aa", lengths=[1, 1]).to(device))
 
 
-def test_tensors_that_a_kernel_cannot_read():
-    tables, batch = EmbeddingBagCollection([config("a")]), jagged(a=[[1]])
+def test_tensors_that_a_kernel_cannot_read(device):
+    tables, batch = EmbeddingBagCollection([config("a")], device=device), jagged(a=[[1]]).to(device)
     tables(batch)
-    with pytest.raises(HoldallError, match="ids are on meta, but table 'a' is on cpu"):
+    with pytest.raises(HoldallError, match=f"ids are on meta, but table 'a' is on {device}"):
         tables(batch.to("meta"))
     with pytest.raises(HoldallError, match="takes a KeyedJaggedTensor, not dict"):
         tables({"a": [1]})
@@ -208,18 +234,22 @@ def test_tensors_that_a_kernel_cannot_read():
     weight.data = weight.data.view(4, 10).T
     with pytest.raises(HoldallError, match="table 'a' is not contiguous"):
         tables(batch)
-    weight.data = torch.ones(10, 4)
-    weight.untyped_storage().resize_(0)
+
+
+def test_a_table_whose_memory_was_freed():
+    tables, batch = EmbeddingBagCollection([config("a")]), jagged(a=[[1]])
+    tables(batch)
+    tables.embedding_bags["a"].weight.untyped_storage().resize_(0)
     with pytest.raises(HoldallError, match="no memory of its own"):
         tables(batch)
 
 
-def test_a_sequence_lookup_checks_ids_and_lengths():
-    tables = EmbeddingCollection([config("a")])
-    with pytest.raises(IndexError, match="id 10, in position 2 of feature 'a'"):
-        tables(jagged(a=[[1], [2, 10]]))
-    with pytest.raises(HoldallError, match="negative length"):
-        tables(raw([1, 2], lengths=[3, -1]))
+def test_a_sequence_lookup_checks_ids_and_lengths(device):
+    tables = EmbeddingCollection([config("a")], device=device)
+    with refused("id 10, in position 2 of feature 'a'", IndexError):
+        tables(jagged(a=[[1], [2, 10]]).to(device))
+    with refused("negative length" if device == "cpu" else "lengths are negative"):
+        tables(raw([1, 2], lengths=[3, -1]).to(device))
 
 
 @pytest.mark.parametrize(
@@ -244,13 +274,13 @@ def test_a_bad_config(build, message):
         build()
 
 
-def test_rows_past_byte_2_to_the_32_and_element_2_to_the_31():
+def test_rows_past_byte_2_to_the_32_and_element_2_to_the_31(device):
     """The table is 9 GB of address space, of which a few pages are touched."""
     rows, width = 2**25 + 100, 64
-    memory = torch.frombuffer(mmap.mmap(-1, rows * width * 4), dtype=torch.float32).view(rows, width)
+    memory = torch.empty(rows, width, device=device)
     bag, ids = holdall.EmbeddingBag(rows, width, mode="sum", _weight=memory), [5, 2**24 + 5, 2**25 + 5]
-    memory[ids] = torch.tensor([[1.0], [2.0], [3.0]])
-    pooled = bag(torch.tensor(ids, dtype=torch.int32)[:, None])
+    memory[ids] = torch.tensor([[1.0], [2.0], [3.0]], device=device)
+    pooled = bag(torch.tensor(ids, dtype=torch.int32, device=device)[:, None])
     assert pooled[:, -1].tolist() == [1, 2, 3]
     pooled.backward(10 * pooled.detach())
     holdall.optim.SGD(bag.parameters(), lr=1.0).step()

@@ -22,37 +22,38 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def batch_of(samples):
+def batch_of(samples, device):
     lengths = torch.randint(4, (2 * samples,))
     count = int(lengths.sum())
-    return KeyedJaggedTensor(["a", "b"], torch.randint(10, (count,)), torch.randn(count), lengths)
+    return KeyedJaggedTensor(["a", "b"], torch.randint(10, (count,)), torch.randn(count), lengths).to(device)
 
 
 class Dlrm(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
-        tables = holdall.EmbeddingBagCollection([config("b"), config("a", pooling="MEAN")], True, out_of_range="skip")
-        self.model = holdall.models.DLRM(tables, 1, [4], [5, 1])
+        configs = [config("b"), config("a", pooling="MEAN")]
+        tables = holdall.EmbeddingBagCollection(configs, True, device, out_of_range="skip")
+        self.model = holdall.models.DLRM(tables, 1, [4], [5, 1], device)
 
     def forward(self, batch):
         return self.model(batch.lengths()[: batch.stride(), None].float(), batch)
 
 
 class Sequences(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
-        self.tables = holdall.EmbeddingCollection([config("b", width=3), config("a")])
+        self.tables = holdall.EmbeddingCollection([config("b", width=3), config("a")], device=device)
 
     def forward(self, batch):
         return torch.cat([each.to_padded_dense(2) for each in self.tables(batch).values()], dim=2)
 
 
 class Namesakes(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
         self.bag, self.each = (
-            holdall.EmbeddingBag(10, 4, mode="max", padding_idx=2),
-            holdall.Embedding(10, 4, max_norm=1.0),
+            holdall.EmbeddingBag(10, 4, mode="max", padding_idx=2, device=device),
+            holdall.Embedding(10, 4, max_norm=1.0, device=device),
         )
 
     def forward(self, batch):
@@ -60,28 +61,30 @@ class Namesakes(torch.nn.Module):
 
 
 class Batched(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
-        self.pooled = holdall.BatchedEmbeddingBags([(10, 4)], [0, 0])
-        self.unpooled = holdall.BatchedEmbeddingBags([(10, 8), (10, 8)], pooling_mode="NONE")
+        self.pooled = holdall.BatchedEmbeddingBags([(10, 4)], [0, 0], device=device)
+        self.unpooled = holdall.BatchedEmbeddingBags([(10, 8), (10, 8)], pooling_mode="NONE", device=device)
 
     def forward(self, batch):
         arguments = batch.values(), batch.offsets()
         return torch.cat([self.pooled(*arguments, batch.weights()), self.unpooled(*arguments)])
 
 
-MODELS = [Dlrm, Sequences, Namesakes, Batched]
+MODELS = [Batched, Dlrm, Sequences, Namesakes]
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_training_pass_matches_eager_at_any_batch_size(kind, backend):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.large
+@pytest.mark.off_cpu(1)
+def test_a_compiled_training_pass_matches_eager_at_any_batch_size(device, kind, backend):
     torch.manual_seed(0)
-    eager = kind()
+    eager = kind(device)
     twin = copy.deepcopy(eager)
     compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend=backend)
     for samples in (40, 52, 70):  # Inductor has code of its own for tiny products
-        batch = batch_of(samples)
+        batch = batch_of(samples, device)
         with torch._dynamo.config.patch(error_on_recompile=True):
             outputs = compiled(batch), eager(batch)
         torch.testing.assert_close(*outputs)
@@ -91,17 +94,19 @@ def test_a_compiled_training_pass_matches_eager_at_any_batch_size(kind, backend)
         torch.testing.assert_close(ours.grad, expected.grad)
 
 
-def test_compiled_code_serves_other_models_without_being_traced_again():
-    batch = batch_of(5)
+@pytest.mark.off_cpu(0)
+def test_compiled_code_serves_other_models_without_being_traced_again(device):
+    batch = batch_of(5, device)
     for _ in range(3):
-        model = Dlrm()
+        model = Dlrm(device)
         with torch._dynamo.config.patch(error_on_recompile=True):
             torch.compile(model, fullgraph=True, backend="aot_eager")(batch).sum().backward()
         assert isinstance(next(model.parameters()).grad, LazyGradient)
 
 
-def test_weights_that_are_swapped_in_get_their_own_gradient():
-    model, batch = Batched(), batch_of(5)
+@pytest.mark.off_cpu(0)
+def test_weights_that_are_swapped_in_get_their_own_gradient(device):
+    model, batch = Batched(device), batch_of(5, device)
     others = {name: torch.randn_like(each, requires_grad=True) for name, each in model.named_parameters()}
 
     def loss(parameters):
@@ -116,33 +121,46 @@ def test_weights_that_are_swapped_in_get_their_own_gradient():
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("strict", [False, True])
-def test_exported_at_one_batch_size_and_run_at_another(kind, strict, tmp_path):
+@pytest.mark.off_cpu(1)
+def test_exported_at_one_batch_size_and_run_at_another(device, kind, strict, tmp_path):
     torch.manual_seed(0)
-    model, example, shapes = kind(), batch_of(10), torch.export.ShapesCollection()
+    model, example, shapes = kind(device), batch_of(10, device), torch.export.ShapesCollection()
     for tensor in tree_leaves(example):
         shapes[tensor] = (torch.export.Dim.DYNAMIC,)
     torch.export.save(
         torch.export.export(model, (example,), dynamic_shapes=shapes, strict=strict), tmp_path / "model.pt2"
     )
-    loaded, batch = torch.export.load(tmp_path / "model.pt2").module(), batch_of(100)
+    loaded, batch = torch.export.load(tmp_path / "model.pt2").module(), batch_of(100, device)
     torch.testing.assert_close(loaded(batch), model(batch))
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("trace", [lambda module, ids: make_fx(module)(ids), torch.jit.trace])
-def test_other_tracers_record_the_lookup_and_not_its_result(trace):
-    module, ids = holdall.Embedding(10, 4), torch.tensor([[7, 8]])
-    assert_same(trace(module, torch.tensor([[1, 2]]))(ids), module.weight[ids])
+def test_other_tracers_record_the_lookup_and_not_its_result(device, trace):
+    module, ids = holdall.Embedding(10, 4, device=device), torch.tensor([[7, 8]], device=device)
+    assert_same(trace(module, torch.tensor([[1, 2]], device=device))(ids), module.weight[ids])
 
 
 @pytest.mark.parametrize(
     ("pooling", "weighted", "bags_per_key"), [("sum", True, None), ("mean", True, [1, 3]), ("max", False, None)]
 )
-def test_opcheck(pooling, weighted, bags_per_key):
-    tables = [torch.randn(10, 4, requires_grad=True), torch.randn(6, 3, dtype=torch.float16, requires_grad=True)]
-    ids, offsets = torch.tensor([1, 1, 5, 2, 0]), torch.tensor([0, 2, 2, 3, 5], dtype=torch.int32)
+@pytest.mark.off_cpu(0)
+def test_opcheck(device, pooling, weighted, bags_per_key):
+    if device == "simulated":
+        pytest.skip("opcheck knows no such device")
+    tables = [
+        torch.randn(10, 4, requires_grad=True, device=device),
+        torch.randn(6, 3, dtype=torch.float16, requires_grad=True, device=device),
+    ]
+    ids, offsets = (
+        torch.tensor([1, 1, 5, 2, 0], device=device),
+        torch.tensor([0, 2, 2, 3, 5], dtype=torch.int32, device=device),
+    )
     recipe = Recipe(["x", "y"], [Feature("b", 0, pooling), Feature("a", 1, pooling)]).text()
-    weights, settings = torch.randn(5) if weighted else None, (bags_per_key, recipe, json.dumps(["a", "b"]))
+    weights, settings = (
+        torch.randn(5, device=device) if weighted else None,
+        (bags_per_key, recipe, json.dumps(["a", "b"])),
+    )
     trained = weights.clone().requires_grad_() if weighted else None
     checks = [torch.library.opcheck(operators.lookup, (tables, [], ids, offsets, trained, *settings))]
 

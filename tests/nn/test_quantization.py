@@ -10,7 +10,7 @@ from torch import nn
 
 import holdall
 from holdall import HoldallError, quantize
-from tests.cases import QUANTIZED, assert_same, config, decoded, jagged, weights_of
+from tests.cases import QUANTIZED, assert_same, config, decoded, jagged, refused, weights_of
 
 DENSE, IDS = torch.randn(2, 3), jagged(a=[[1, 2], []], b=[[3], [4, 4]])
 BAGS = torch.tensor([[1, 2], [3, 0]])
@@ -42,22 +42,23 @@ def as_floats(model, small):
     model = copy.deepcopy(model)
     for path, table in small.named_modules():
         if hasattr(table, "format"):
-            model.get_submodule(path).weight = nn.Parameter(decoded(table).float())
+            model.get_submodule(path).weight = nn.Parameter(decoded(table).float().to(next(table.parameters()).device))
     return model
 
 
 @pytest.mark.parametrize("format", QUANTIZED)
-def test_the_copy_shares_nothing_with_the_model(format):
-    model = deepfm()
-    before, logits = weights_of(model), model(DENSE, IDS)
+@pytest.mark.off_cpu(0)
+def test_the_copy_shares_nothing_with_the_model(device, format):
+    model, inputs = deepfm(device), (DENSE.to(device), IDS.to(device))
+    before, logits = weights_of(model), model(*inputs)
     small = quantize(model, format)
-    torch.testing.assert_close(small(DENSE, IDS), as_floats(model, small)(DENSE, IDS))
+    torch.testing.assert_close(small(*inputs), as_floats(model, small)(*inputs))
     assert (formats_of(small), formats_of(model)) == ([format] * 4, [None] * 4)
     assert model.sparse_linear.embedding_bag_configs()[0].data_type.name == "FP32"
     assert format.upper() in small.sparse_linear.embedding_bag_configs()[0].data_type.name
     for parameter in small.parameters():
         parameter.data.zero_()
-    assert_same((weights_of(model), model(DENSE, IDS)), (before, logits))
+    assert_same((weights_of(model), model(*inputs)), (before, logits))
 
 
 @pytest.mark.parametrize(
@@ -73,40 +74,45 @@ def test_the_nearest_choice_counts(choice, formats):
 
 
 @pytest.mark.parametrize("path", ["eager", "compiled"])
-def test_the_rest_of_the_model_still_trains(path):
-    model = deepfm()
+@pytest.mark.off_cpu(0)
+def test_the_rest_of_the_model_still_trains(device, path):
+    model, inputs = deepfm(device), (DENSE.to(device), IDS.to(device))
     small = quantize(model, {"a": "int4"})
     floats, rows = as_floats(model, small), weights_of(small.sparse_arch)[0]
     for each in (floats, small):
         call = (
             torch.compile(each, fullgraph=True, backend="aot_eager") if path == "compiled" and each is small else each
         )
-        call(DENSE, IDS).sum().backward()
+        call(*inputs).sum().backward()
         holdall.optim.Adam(each.parameters(), eps=1e-2).step()
     torch.testing.assert_close(weights_of(small.sparse_arch), [rows, weights_of(floats.sparse_arch)[1]])
     torch.testing.assert_close(weights_of(small.over_arch), weights_of(floats.over_arch))
 
 
-def test_tied_tables_stay_tied_and_a_tied_layer_keeps_floats():
-    model = Towers()
+def test_tied_tables_stay_tied_and_a_tied_layer_keeps_floats(device):
+    model, bags = Towers().to(device), BAGS.to(device)
     small = quantize(model, "int8")
     assert small.bag.weight_int8 is small.each.weight_int8
     assert small.head.weight is not model.head.weight
     assert_same(small.head.weight, model.head.weight)
-    torch.testing.assert_close(small(BAGS), as_floats(model, small)(BAGS))
+    torch.testing.assert_close(small(bags), as_floats(model, small)(bags))
     assert (type(model.bag), formats_of(quantize(model, {"each": "fp8"}))) == (nn.EmbeddingBag, [None, "fp8"])
 
 
-def test_sequence_collections_and_batched_tables():
-    sequences = holdall.EmbeddingCollection([config("a", width=3), config("b")], output_dtype=torch.bfloat16)
+@pytest.mark.off_cpu(0)
+def test_sequence_collections_and_batched_tables(device):
+    ids = IDS.to(device)
+    sequences = holdall.EmbeddingCollection(
+        [config("a", width=3), config("b")], output_dtype=torch.bfloat16, device=device
+    )
     small = quantize(sequences, {"a": "int2", "b": "fp8"})
-    for key, vectors in small(IDS).items():
-        torch.testing.assert_close(vectors.values(), decoded(small.embeddings[key])[IDS[key].values()].bfloat16())
-    batched = holdall.BatchedEmbeddingBags([(10, 3), (10, 4)])
+    for key, vectors in small(ids).items():
+        torch.testing.assert_close(vectors.values().cpu(), decoded(small.embeddings[key])[IDS[key].values()].bfloat16())
+    batched = holdall.BatchedEmbeddingBags([(10, 3), (10, 4)], device=device)
     small = quantize(batched, "int4")
     for sizes in (None, [[1, 1], [2, 0]]):
         results = [
-            tables(IDS.values(), IDS.offsets(), batch_size_per_feature_per_rank=sizes)
+            tables(ids.values(), ids.offsets(), batch_size_per_feature_per_rank=sizes)
             for tables in (small, as_floats(batched, small))
         ]
         torch.testing.assert_close(*results)
@@ -128,14 +134,15 @@ def test_torchrec_collections():
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8", "fp16"])
-def test_copies_and_state_dicts(format):
-    small = quantize(deepfm(), format)
+@pytest.mark.off_cpu(1)
+def test_copies_and_state_dicts(device, format):
+    small, inputs = quantize(deepfm(device), format), (DENSE.to(device), IDS.to(device))
     filled, assigned = (quantize(deepfm("meta"), format) for _ in range(2))
     assert assigned(DENSE.to("meta"), IDS).shape == (2, 1)
-    filled.to_empty(device="cpu").load_state_dict(small.state_dict())
+    filled.to_empty(device=device).load_state_dict(small.state_dict())
     assigned.load_state_dict(small.state_dict(), assign=True)
     for other in (filled, assigned, copy.deepcopy(small), pickle.loads(pickle.dumps(small)), quantize(small, format)):
-        assert_same(other(DENSE, IDS), small(DENSE, IDS))
+        assert_same(other(*inputs), small(*inputs))
 
 
 def test_rows_of_one_size_and_another_format_do_not_load():
@@ -148,26 +155,29 @@ def test_rows_of_one_size_and_another_format_do_not_load():
 
 
 @pytest.mark.parametrize("format", ["int4", "fp16"])
-def test_a_cast_changes_the_output_and_not_the_rows(format):
-    small = quantize(Towers(), format)
-    rows, vectors = weights_of(small.bag), small.bag(BAGS)
-    assert small.to(torch.bfloat16)(BAGS).dtype == torch.bfloat16
-    assert_same((weights_of(small.bag), small.bag(BAGS)), (rows, vectors.bfloat16()))
+@pytest.mark.off_cpu(0)
+def test_a_cast_changes_the_output_and_not_the_rows(device, format):
+    small, bags = quantize(Towers().to(device), format), BAGS.to(device)
+    rows, vectors = weights_of(small.bag), small.bag(bags)
+    assert small.to(torch.bfloat16)(bags).dtype == torch.bfloat16
+    assert_same((weights_of(small.bag), small.bag(bags)), (rows, vectors.bfloat16()))
     with pytest.raises(HoldallError, match=r"not torch\.float64"):
-        small.double()(BAGS)
+        small.double()(bags)
     with pytest.raises(HoldallError, match="would cast its bytes"):
         small.type(torch.float16)
-    assert_same(small.float().bag(BAGS), vectors)
+    assert_same(small.float().bag(bags), vectors)
 
 
 @pytest.mark.parametrize("format", ["int4", "fp16"])
-def test_compiled_and_exported(format):
-    small, more = quantize(Towers(), format), torch.randint(10, (100, 3))
+@pytest.mark.off_cpu(0)
+def test_compiled_and_exported(device, format):
+    small, more = quantize(Towers().to(device), format), torch.randint(10, (100, 3), device=device)
+    bags = BAGS.to(device)
     torch.compiler.reset()
-    assert_same(torch.compile(small, fullgraph=True, backend="aot_eager")(BAGS), small(BAGS))
+    assert_same(torch.compile(small, fullgraph=True, backend="aot_eager")(bags), small(bags))
     dynamic = torch.export.Dim.DYNAMIC
     for strict in (False, True):
-        program = torch.export.export(small, (BAGS,), dynamic_shapes=[(dynamic, dynamic)], strict=strict)
+        program = torch.export.export(small, (bags,), dynamic_shapes=[(dynamic, dynamic)], strict=strict)
         assert_same(program.module()(more), small(more))
 
 
@@ -203,12 +213,16 @@ def twice(table):
         (lambda: quantize(nn.Embedding(2, 2).double(), "int8"), "float64"),
         (lambda: quantize(quantize(deepfm(), "int8"), "int4"), "is int8 already"),
         (lambda: quantize(deepfm(), "int8").sparse_linear.reset_parameters(), "is quantized"),
-        (lambda: quantize(Towers(), "int8")(BAGS + 7), "id 10, .* table 'bag' has 10 rows"),
     ],
 )
 def test_misuse(misuse, message):
     with pytest.raises(HoldallError, match=message):
         misuse()
+
+
+def test_a_bad_id_names_the_table_by_its_path(device):
+    with refused("id 10, .* table 'bag' has 10 rows"):
+        quantize(Towers().to(device), "int8")(BAGS.to(device) + 7)
 
 
 def test_bytes_cannot_pass_for_a_weight():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import holdall
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient
-from tests.cases import config, jagged
+from tests.cases import config, jagged, refused
 
 BATCHES = [
     jagged(a=[[1, 1, 3], [], [7]], b=[[2], [2, 4], [0]]),
@@ -20,14 +20,15 @@ BATCHES = [
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, device="cpu"):
         super().__init__()
-        self.tables = holdall.EmbeddingBagCollection([config("a"), config("b", pooling="MEAN")])
-        self.top = nn.Linear(8, 1)
-        self.shift = nn.Parameter(torch.zeros(24))  # its gradient is a view of the lookup's
+        self.device = device
+        self.tables = holdall.EmbeddingBagCollection([config("a"), config("b", pooling="MEAN")], device=device)
+        self.top = nn.Linear(8, 1).to(device)
+        self.shift = nn.Parameter(torch.zeros(24, device=device))  # its gradient is a view of the lookup's
 
     def pool(self, batch):
-        return self.tables(batch).values()
+        return self.tables(batch.to(self.device)).values()
 
     def forward(self, *batches, checkpointed=None):
         """One lookup for each batch."""
@@ -45,6 +46,7 @@ class Model(nn.Module):
 
 class DenseModel(Model):
     def pool(self, batch):
+        batch = batch.to(self.device)
         parts = [
             nn.functional.embedding_bag(batch[key].values(), self.table(key), batch[key].offsets()[:-1], mode=mode)
             for key, mode in (("a", "sum"), ("b", "mean"))
@@ -88,13 +90,15 @@ def clipping(model, run, optimizer):
 
 
 def autocast(model, run, optimizer):
-    with torch.autocast("cpu"):
+    if model.device == "simulated":
+        pytest.skip("the simulator has no autocast")
+    with torch.autocast(model.device):
         loss = run(BATCHES[0])
     loss.backward()
 
 
 def grad_scaler(model, run, optimizer):
-    scaler, scales = torch.amp.GradScaler("cpu", init_scale=1024.0), []
+    scaler, scales = torch.amp.GradScaler(model.device, init_scale=1024.0), []
     for factor in (1.0, torch.inf, 1.0):
         scaler.scale(run(BATCHES[0]) * factor).backward()
         scaler.unscale_(optimizer)
@@ -107,7 +111,7 @@ def grad_scaler(model, run, optimizer):
 
 
 def overflow_in_a_table_alone(model, run, optimizer):
-    scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+    scaler = torch.amp.GradScaler(model.device, init_scale=1.0)
     scaler.scale(run(BATCHES[0])).backward()
     model.table("b").grad.mul_(1e30).mul_(1e30)
     scaler.step(optimizer)
@@ -151,12 +155,12 @@ def frozen_then_thawed(model, run, optimizer):
 
 def pretrained_rows(model, run, optimizer):
     with torch.no_grad():
-        model.table("a")[:5] = torch.arange(4.0)
+        model.table("a")[:5] = torch.arange(4.0, device=model.device)
     run(BATCHES[0]).backward()
 
 
 def ids_changed_before_the_step(model, run, optimizer):
-    batch = copy.deepcopy(BATCHES[0])
+    batch = copy.deepcopy(BATCHES[0]).to(model.device)
     run(batch).backward()
     batch.values().fill_(10**9)
     batch.offsets().zero_()
@@ -193,12 +197,13 @@ STAYS_LAZY = [
     clipping, autocast, grad_scaler, overflow_in_a_table_alone, zero_grad, autograd_grad, checkpointing,
     reentrant_checkpointing, frozen_then_thawed, pretrained_rows, ids_changed_before_the_step, hooks,
 ]  # fmt: skip
+BACKENDS = [None, pytest.param("aot_eager", marks=pytest.mark.off_cpu(1))]
 
 
-def train(kind, scenario, optimizer, backend=None):
+def train(device, kind, scenario, optimizer, backend=None):
     torch.manual_seed(0)
     torch.compiler.reset()
-    model = kind()
+    model = kind(device)
     run, optimizer = (
         torch.compile(model, fullgraph=True, backend=backend) if backend else model,
         optimizer(model.parameters()),
@@ -220,53 +225,56 @@ def no_dense_gradient(monkeypatch):
     monkeypatch.setattr(RowGradient, "to_dense", lambda *_: pytest.fail("a table-sized gradient was made"))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("scenario", STAYS_LAZY)
-def test_with_no_table_sized_gradient(scenario, backend, no_dense_gradient):
+def test_with_no_table_sized_gradient(device, scenario, backend, no_dense_gradient):
     with torch._functorch.config.patch(donated_buffer=False):  # torch's own condition for retain_graph
-        actual = train(Model, scenario, adagrad(holdall), backend)
-    torch.testing.assert_close(actual, train(DenseModel, scenario, adagrad(torch)))
+        actual = train(device, Model, scenario, adagrad(holdall), backend)
+    torch.testing.assert_close(actual, train(device, DenseModel, scenario, adagrad(torch)))
 
 
+@pytest.mark.inductor
 @pytest.mark.parametrize("scenario", [the_same_lookup_twice, clipping, autograd_grad, checkpointing])
-def test_under_inductor(scenario, no_dense_gradient):
-    actual = train(Model, scenario, adagrad(holdall), "inductor")
-    torch.testing.assert_close(actual, train(DenseModel, scenario, adagrad(torch)))
+@pytest.mark.off_cpu(1)
+def test_under_inductor(device, scenario, no_dense_gradient):
+    actual = train(device, Model, scenario, adagrad(holdall), "inductor")
+    torch.testing.assert_close(actual, train(device, DenseModel, scenario, adagrad(torch)))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("scenario", [weights_in_the_loss, gradient_edited_in_place])
-def test_where_the_gradient_must_turn_dense(scenario, backend):
-    actual = train(Model, scenario, adagrad(holdall), backend)
-    torch.testing.assert_close(actual, train(DenseModel, scenario, adagrad(torch)))
+def test_where_the_gradient_must_turn_dense(device, scenario, backend):
+    actual = train(device, Model, scenario, adagrad(holdall), backend)
+    torch.testing.assert_close(actual, train(device, DenseModel, scenario, adagrad(torch)))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("name", "options"),
     [("SGD", {"momentum": 0.9}), ("AdamW", {}), ("Adam", {"foreach": True}), ("Adam", {"fused": True})],
     ids=str,
 )
-def test_stock_optimizers(name, options, backend):
+@pytest.mark.off_cpu(2)
+def test_stock_optimizers(device, name, options, backend):
     def optimizer(parameters):
         return getattr(torch.optim, name)(parameters, lr=0.01, **options)
 
     torch.testing.assert_close(
-        train(Model, accumulation, optimizer, backend), train(DenseModel, accumulation, optimizer)
+        train(device, Model, accumulation, optimizer, backend), train(device, DenseModel, accumulation, optimizer)
     )
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, holdall.optim.Adam])
-def test_sparse_gradients(optimizer, backend):
+def test_sparse_gradients(device, optimizer, backend):
     torch.compiler.reset()
-    theirs = nn.EmbeddingBag(10, 4, sparse=True)
+    theirs = nn.EmbeddingBag(10, 4, sparse=True, device=device)
     ours = holdall.convert(copy.deepcopy(theirs))
     run = torch.compile(ours, fullgraph=True, backend=backend) if backend else ours
     optimizers = optimizer(ours.parameters(), lr=0.1), torch.optim.SparseAdam(theirs.parameters(), lr=0.1)
     for ids in ([[1, 1], [3, 4]], [[4, 5], [6, 6]]):
         for module in (run, theirs, run, theirs):
-            module(torch.tensor(ids)).square().sum().backward()
+            module(torch.tensor(ids, device=device)).square().sum().backward()
         assert ours.weight.grad.is_sparse
         torch.testing.assert_close(
             holdall.optim.clip_grad_norm_(ours.weight, 1e9), theirs.weight.grad.to_dense().norm()
@@ -277,8 +285,8 @@ def test_sparse_gradients(optimizer, backend):
     torch.testing.assert_close(ours.weight, theirs.weight)
 
 
-def test_a_lazy_gradient_reads_as_its_dense_tensor(tmp_path):
-    model = Model()
+def test_a_lazy_gradient_reads_as_its_dense_tensor(device, tmp_path):
+    model = Model(device)
     model(BATCHES[0]).backward()
     gradient = model.table("a").grad
     dense = gradient.to_dense()
@@ -300,13 +308,13 @@ def test_a_lazy_gradient_reads_as_its_dense_tensor(tmp_path):
     ):
         torch.testing.assert_close(read(gradient), read(dense), equal_nan=True)
     assert gradient.is_lazy
-    assert (gradient.numpy() == dense.numpy()).all()
+    assert (gradient.cpu().numpy() == dense.cpu().numpy()).all()
 
 
-def test_looking_at_a_gradient_does_not_change_which_rows_move():
+def test_looking_at_a_gradient_does_not_change_which_rows_move(device):
     def decayed(look):
         torch.manual_seed(0)
-        model = Model()
+        model = Model(device)
         (model(BATCHES[0]) * 0).backward()
         look(model.table("a").grad)
         holdall.optim.SGD(model.parameters(), lr=1.0, weight_decay=0.5).step()
@@ -315,16 +323,16 @@ def test_looking_at_a_gradient_does_not_change_which_rows_move():
     torch.testing.assert_close(decayed(lambda gradient: gradient[0]), decayed(lambda gradient: None))
 
 
-def test_the_output_gradient_may_be_reused_before_the_step():
-    model, gradient = Model(), torch.ones(3, 8)
+def test_the_output_gradient_may_be_reused_before_the_step(device):
+    model, gradient = Model(device), torch.ones(3, 8, device=device)
     model.pool(BATCHES[0]).backward(gradient)
     gradient.zero_()
     assert model.table("a").grad.to_dense()[1].tolist() == [2] * 4
 
 
-def test_a_step_between_forward_and_backward_is_noticed_where_it_matters():
-    tables = holdall.EmbeddingBagCollection([config("a")], is_weighted=True)
-    batch = jagged({"a": [[2.0]]}, a=[[1]])
+def test_a_step_between_forward_and_backward_is_noticed_where_it_matters(device):
+    tables = holdall.EmbeddingBagCollection([config("a")], is_weighted=True, device=device)
+    batch = jagged({"a": [[2.0]]}, a=[[1]]).to(device)
     batch.weights().requires_grad_()
     first, second = tables(batch).values().sum(), tables(batch).values().sum()
     first.backward()
@@ -333,7 +341,9 @@ def test_a_step_between_forward_and_backward_is_noticed_where_it_matters():
         second.backward()
 
 
-def test_compiled_code_that_reads_the_gradient_gets_its_value():
+@pytest.mark.inductor
+@pytest.mark.off_cpu(0)
+def test_compiled_code_that_reads_the_gradient_gets_its_value(device):
     def optimizer(parameters):
         stock = torch.optim.SGD(parameters, lr=0.01)
         stock.step = torch.compile(stock.step)
@@ -343,11 +353,12 @@ def test_compiled_code_that_reads_the_gradient_gets_its_value():
         run(BATCHES[0]).backward()
         return torch.compile(lambda table: (table.grad * 2).norm())(model.table("a"))
 
-    expected = train(DenseModel, norms, lambda parameters: torch.optim.SGD(parameters, lr=0.01))
-    torch.testing.assert_close(train(Model, norms, optimizer), expected)
+    expected = train(device, DenseModel, norms, lambda parameters: torch.optim.SGD(parameters, lr=0.01))
+    torch.testing.assert_close(train(device, Model, norms, optimizer), expected)
 
 
-def test_a_gradient_that_is_never_zeroed_does_not_keep_every_batch(no_dense_gradient):
+@pytest.mark.large
+def test_a_gradient_that_is_never_zeroed_does_not_keep_every_batch(device, no_dense_gradient):
     def many_batches(model, run, optimizer):
         for number in range(100):
             (run(BATCHES[number % 2]) / 100).backward()
@@ -355,7 +366,7 @@ def test_a_gradient_that_is_never_zeroed_does_not_keep_every_batch(no_dense_grad
             assert len(gradient.row_gradient().shares) <= KEPT_LOOKUPS
 
     torch.testing.assert_close(
-        train(Model, many_batches, adagrad(holdall)), train(DenseModel, many_batches, adagrad(torch))
+        train(device, Model, many_batches, adagrad(holdall)), train(device, DenseModel, many_batches, adagrad(torch))
     )
 
 
@@ -371,8 +382,11 @@ def test_what_wants_a_gradients_memory_gets_it_or_an_error():
     torch.testing.assert_close(model.table("a").grad.apply_(abs), dense.abs())
 
 
-def test_derivatives_that_are_not_built_raise():
-    tables, batch = holdall.EmbeddingBagCollection([config("a")], is_weighted=True), jagged({"a": [[2.0]]}, a=[[1]])
+def test_derivatives_that_are_not_built_raise(device):
+    tables, batch = (
+        holdall.EmbeddingBagCollection([config("a")], is_weighted=True, device=device),
+        jagged({"a": [[2.0]]}, a=[[1]]).to(device),
+    )
     inputs = [batch.weights().requires_grad_(), *tables.parameters()]
     for first, second in (inputs, inputs[::-1]):
         total = tables(batch).values().sum()
@@ -380,21 +394,24 @@ def test_derivatives_that_are_not_built_raise():
         with pytest.raises(holdall.HoldallError, match="second derivatives"):
             torch.autograd.grad(total + gradient.square().sum(), second)
     with torch.no_grad(), forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones(1), torch.ones(1))
+        dual = forward_ad.make_dual(torch.ones(1, device=device), torch.ones(1, device=device))
         with pytest.raises(NotImplementedError, match="jvp"):
             tables(holdall.KeyedJaggedTensor(["a"], batch.values(), dual, batch.lengths()))
 
 
-@pytest.mark.parametrize("spoilt", [[0, 8000, 0], [0, 4000, 9000], [0, -5, 8000]])
-def test_offsets_spoilt_behind_autograds_back_stop_the_step(spoilt):
+@pytest.mark.parametrize("spoilt", [[0, 8, 0], [0, 4, 9], [0, -5, 8]])
+def test_offsets_spoilt_behind_autograds_back_stop_the_step(device, spoilt):
+    scale = 1 if device == "simulated" else 1000
     torch.compiler.reset()
     tables, offsets = (
-        holdall.EmbeddingBagCollection([config("t", feature_names=["a", "b"])]),
-        torch.tensor([0, 4000, 8000]),
+        holdall.EmbeddingBagCollection([config("t", feature_names=["a", "b"])], device=device),
+        scale * torch.tensor([0, 4, 8], device=device),
     )
-    batch = holdall.KeyedJaggedTensor(["a", "b"], torch.ones(8000, dtype=torch.int64), offsets=offsets)
+    batch = holdall.KeyedJaggedTensor(
+        ["a", "b"], torch.ones(8 * scale, dtype=torch.int64, device=device), offsets=offsets
+    )
     pooled = torch.compile(tables, fullgraph=True, backend="aot_eager")(batch).values()
-    offsets.numpy()[:] = spoilt
+    offsets.data.copy_(scale * torch.tensor(spoilt))
     pooled.sum().backward()
-    with pytest.raises(holdall.HoldallError, match="changed before its backward pass"):
+    with refused("changed before its backward pass"):
         holdall.optim.SGD(tables.parameters()).step()

@@ -10,8 +10,7 @@ import torch
 
 import holdall
 from holdall import HoldallError, optim
-from holdall.codegen import Generated
-from tests.cases import OPTIMIZERS, assert_same, weights_of
+from tests.cases import OPTIMIZERS, assert_same, refused, weights_of
 from tests.optim.test_loop import BATCHES, Model
 
 
@@ -24,8 +23,9 @@ def train(model, optimizer, steps=2):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_checkpoint_resumes_bit_for_bit(name, dtype):
-    model = Model()
+@pytest.mark.off_cpu(1)
+def test_a_checkpoint_resumes_bit_for_bit(device, name, dtype):
+    model = Model(device)
     model.tables.to(dtype)
     optimizer = getattr(optim, name)(model.parameters(), **OPTIMIZERS[name] | {"weight_decay": 0.05, "seed": 7})
     train(model, optimizer)
@@ -41,8 +41,8 @@ def test_a_checkpoint_resumes_bit_for_bit(name, dtype):
     assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])
 
 
-def test_loaded_state_is_a_copy_and_may_be_torchs_own():
-    model = Model()
+def test_loaded_state_is_a_copy_and_may_be_torchs_own(device):
+    model = Model(device)
     theirs, ours = torch.optim.Adam(model.parameters(), lr=0.3), optim.Adam(model.parameters())
     train(model, theirs)
     before = copy.deepcopy(theirs.state_dict()["state"])
@@ -52,8 +52,8 @@ def test_loaded_state_is_a_copy_and_may_be_torchs_own():
     assert_same(theirs.state_dict()["state"], before)
 
 
-def test_state_of_another_shape_stops_the_step_before_anything_changes():
-    model = Model()
+def test_state_of_another_shape_stops_the_step_before_anything_changes(device):
+    model = Model(device)
     elementwise, row_wise = optim.Adagrad(model.parameters()), optim.RowWiseAdagrad(model.parameters())
     train(model, elementwise)
     row_wise.load_state_dict(elementwise.state_dict())
@@ -63,14 +63,14 @@ def test_state_of_another_shape_stops_the_step_before_anything_changes():
     assert_same(weights_of(model), before)
 
 
-def test_groups_have_their_own_settings_and_one_rate_has_one_home():
-    model = Model()
+def test_groups_have_their_own_settings_and_one_rate_has_one_home(device):
+    model = Model(device)
     optimizer = optim.SGD([{"params": [model.table("a")]}, {"params": [model.table("b")], "lr": 0.0}], lr=0.5)
     before = weights_of(model.tables)
     model(BATCHES[0]).backward()
     optimizer.step()
     torch.testing.assert_close(
-        weights_of(model.tables), [before[0] - 0.5 * model.table("a").grad.to_dense(), before[1]]
+        weights_of(model.tables), [before[0] - 0.5 * model.table("a").grad.to_dense().cpu(), before[1]]
     )
     with pytest.raises(HoldallError, match="different learning rates"):
         optimizer.get_learning_rate()
@@ -83,6 +83,8 @@ def test_groups_have_their_own_settings_and_one_rate_has_one_home():
 
 
 def test_a_thousand_learning_rates_compile_nothing_again(monkeypatch):
+    from holdall.codegen import Generated
+
     torch.compiler.reset()
     model, rates = Model(), set()
     optimizer = optim.Adam(model.parameters())
@@ -100,8 +102,8 @@ def test_a_thousand_learning_rates_compile_nothing_again(monkeypatch):
     assert len(rates) == 1001
 
 
-def test_in_backward_updates_tables_and_leaves_the_rest_to_step():
-    model = Model()
+def test_in_backward_updates_tables_and_leaves_the_rest_to_step(device):
+    model = Model(device)
     twin, first = copy.deepcopy(model), weights_of(model)
     optimizer = optim.Adam(model.parameters(), in_backward=True)
     model(*BATCHES).backward()
@@ -119,7 +121,7 @@ def test_in_backward_updates_tables_and_leaves_the_rest_to_step():
     assert_same(weights_of(model), weights_of(twin))
 
     with pytest.raises(HoldallError, match="GradScaler"):
-        (scaler := torch.amp.GradScaler("cpu")).scale(torch.ones(())), scaler.step(optimizer)
+        (scaler := torch.amp.GradScaler(device)).scale(torch.ones((), device=device)), scaler.step(optimizer)
     optim.SGD(model.parameters())  # a newer optimizer takes the tables over
     model(*BATCHES).backward()
     assert_same(weights_of(model), weights_of(twin))
@@ -150,8 +152,8 @@ def test_bad_options(name, options, message):
         getattr(optim, name)(Model().parameters(), **options)
 
 
-def test_max_gradient_refuses_a_gradient_that_is_summed_already():
-    model = Model()
+def test_max_gradient_refuses_a_gradient_that_is_summed_already(device):
+    model = Model(device)
     (model(BATCHES[0]) + model.table("b").sum()).backward()
     before = weights_of(model)
     with pytest.raises(HoldallError, match="table 'b' is summed"):
@@ -159,12 +161,14 @@ def test_max_gradient_refuses_a_gradient_that_is_summed_already():
     assert_same(weights_of(model), before)
 
 
-def test_a_sparse_gradient_with_a_bad_row_changes_nothing():
-    model = Model()
+def test_a_sparse_gradient_with_a_bad_row_changes_nothing(device):
+    model = Model(device)
     model(BATCHES[0]).backward()
-    model.table("b").grad = torch.sparse_coo_tensor([[10]], torch.ones(1, 4), (10, 4), check_invariants=False)
+    model.table("b").grad = torch.sparse_coo_tensor(
+        [[10]], torch.ones(1, 4), (10, 4), check_invariants=False, device=device
+    )
     before = weights_of(model)
-    with pytest.raises(IndexError, match="row 10"):
+    with refused("row 10", IndexError):
         optim.SGD(model.parameters()).step()
     assert_same(weights_of(model), before)
 
@@ -191,17 +195,18 @@ def test_a_step_of_a_gigabyte_table_needs_memory_for_its_state_and_batch_alone()
     assert kilobytes < 16_000 + 16_000
 
 
-def test_parameters_that_share_memory_both_move():
-    memory = torch.zeros(4000, 4)
-    modules = [holdall.Embedding(len(rows), 4, _weight=rows) for rows in (memory, memory[1000:])]
+def test_parameters_that_share_memory_both_move(device):
+    count = 25 if device == "simulated" else 1000
+    memory = torch.zeros(4 * count, 4, device=device)
+    modules = [holdall.Embedding(len(rows), 4, _weight=rows) for rows in (memory, memory[count:])]
     for module in modules:
-        module(torch.arange(module.num_embeddings)).sum().backward()
+        module(torch.arange(module.num_embeddings, device=device)).sum().backward()
     optim.SGD([module.weight for module in modules], lr=1.0).step()
-    assert memory[:, 0].tolist() == [-1] * 1000 + [-2] * 3000
+    assert memory[:, 0].tolist() == [-1] * count + [-2] * 3 * count
 
 
-def test_torchs_sgd_checkpoint_goes_on_with_its_dampening():
-    model, options = Model(), {"lr": 0.01, "momentum": 0.9, "dampening": 0.5}
+def test_torchs_sgd_checkpoint_goes_on_with_its_dampening(device):
+    model, options = Model(device), {"lr": 0.01, "momentum": 0.9, "dampening": 0.5}
     theirs = torch.optim.SGD(model.top.parameters(), **options)
     train(model, theirs)
     twin = copy.deepcopy(model)
@@ -221,8 +226,8 @@ def test_another_optimizers_checkpoint_is_refused():
     assert not adagrad.state
 
 
-def test_state_made_in_inference_mode_serves_later_steps():
-    model = Model()
+def test_state_made_in_inference_mode_serves_later_steps(device):
+    model = Model(device)
     optimizer = optim.Adam(model.parameters())
     model(BATCHES[0]).backward()
     with torch.inference_mode():
@@ -250,8 +255,8 @@ def test_a_table_is_still_trained_as_one_after(change):
     assert optimizer.state[table]["sum"].shape == (10,)
 
 
-def test_in_backward_survives_a_copy_and_refuses_what_it_cannot_do():
-    model = Model()
+def test_in_backward_survives_a_copy_and_refuses_what_it_cannot_do(device):
+    model = Model(device)
     _, twin = copy.deepcopy((optim.SGD(model.parameters(), in_backward=True), model))
     twin(BATCHES[0]).backward()
     assert not torch.equal(twin.table("a"), model.table("a"))
@@ -264,10 +269,10 @@ def test_in_backward_survives_a_copy_and_refuses_what_it_cannot_do():
         optim.SGD([{"params": model.parameters(), "in_backward": True}])
 
 
-def test_grad_scaler_with_fp16_tables():
-    model = Model()
+def test_grad_scaler_with_fp16_tables(device):
+    model = Model(device)
     model.tables.half()
-    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler("cpu")
+    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler(device)
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     for factor in (torch.inf, 1.0):
         scaler.scale(model(BATCHES[0]) * factor).backward()
