@@ -1,25 +1,19 @@
 """Who races whom. Each contest builds its sides from the same weights and checks that their results agree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    BoundsCheckMode,
-    ComputeDevice,
-    EmbeddingLocation,
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import BoundsCheckMode, EmbeddingLocation
 
 import holdall
+from benchmarks import sides as build
+from benchmarks.sides import EPS, LEARNING_RATE
 
-LEARNING_RATE, EPS = 0.01, 1e-3  # with a tiny eps, a first Adagrad or Adam step is the sign of a rounding error
 MEMORY = 20 * 10**9
-INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64}  # a peer races with both, and its better time counts
 
 
 @dataclass(frozen=True)
@@ -32,64 +26,7 @@ class Contest:
 
     def fitted(self, workload):
         """The workload, with fewer tables if it would need more than `MEMORY`."""
-        tables = int(MEMORY // (self.copies * workload.rows * workload.width * self.element_size))
-        return (
-            workload
-            if tables >= workload.tables
-            else replace(workload, name=f"{workload.name}, {tables} tables", tables=tables)
-        )
-
-
-def _holdall(workload, data_type="FP32", quantized=None):
-    names = [f"t{number}" for number in range(workload.tables)]
-    configs = [holdall.EmbeddingBagConfig(workload.rows, workload.width, name, data_type) for name in names]
-    tables = holdall.EmbeddingBagCollection(configs)
-    if quantized:
-        tables = holdall.quantize(tables, quantized)
-    batches = [holdall.KeyedJaggedTensor(names, ids, offsets=offsets) for ids, offsets in workload.batches()]
-    return tables, lambda number: tables(batches[number]).values()
-
-
-def _fbgemm(workload, tables, **options):
-    spec = workload.rows, workload.width, EmbeddingLocation.HOST, ComputeDevice.CPU
-    peer = SplitTableBatchedEmbeddingBagsCodegen(
-        [spec] * workload.tables, bounds_check_mode=BoundsCheckMode.NONE, **options
-    )
-    for theirs, ours in zip(peer.split_embedding_weights(), tables.parameters(), strict=True):
-        theirs.copy_(ours.detach())
-    return peer, _fbgemm_sides(workload, peer)
-
-
-def _fbgemm_sides(workload, peer):
-    def side(dtype):
-        batches = [(ids.to(dtype), offsets.to(dtype)) for ids, offsets in workload.batches()]
-        return lambda number: peer(*batches[number])
-
-    return {f"FBGEMM/{name}": side(dtype) for name, dtype in INDEX_DTYPES.items()}
-
-
-def _torch(workload, weights, dtype, sparse=False):
-    """One call for each table, with its ids cut out beforehand. The outputs are not even joined."""
-    offsets = torch.arange(workload.batch + 1, dtype=dtype) * workload.bag
-    batches = [ids.to(dtype).chunk(workload.tables) for ids, _ in workload.batches()]
-    return lambda number: [
-        F.embedding_bag(ids, weight, offsets, mode="sum", sparse=sparse, include_last_offset=True)
-        for ids, weight in zip(batches[number], weights, strict=True)
-    ]
-
-
-def _step(forward, gradient, optimizer=None):
-    def step(number):
-        torch.autograd.backward(forward(number), gradient)
-        if optimizer:
-            optimizer.step()
-            optimizer.zero_grad()
-
-    return step
-
-
-def _gradient(workload):
-    return torch.randn(workload.batch, workload.tables * workload.width, generator=torch.Generator().manual_seed(1))
+        return workload.fitted(MEMORY, self.copies * self.element_size)
 
 
 def _require_same_tables(ours, theirs, **tolerance):
@@ -98,20 +35,8 @@ def _require_same_tables(ours, theirs, **tolerance):
             torch.testing.assert_close(rows, other_rows, **tolerance)
 
 
-def lookup(workload):
-    tables, ours = _holdall(workload)
-    _, sides = _fbgemm(workload, tables)
-    weights = [weight.detach() for weight in tables.parameters()]
-    sides |= {f"F.embedding_bag/{name}": _torch(workload, weights, dtype) for name, dtype in INDEX_DTYPES.items()}
-    with torch.no_grad():
-        for side in sides.values():
-            theirs = side(0)
-            torch.testing.assert_close(ours(0), torch.cat(theirs, dim=1) if isinstance(theirs, list) else theirs)
-    return {"holdall": ours, **sides}
-
-
 def quantized_lookup(workload, format):
-    tables, ours = _holdall(workload, quantized=format)
+    tables, ours = build.ours(workload, quantized=format)
     spec = "", workload.rows, workload.width, SparseType(format), EmbeddingLocation.HOST
     peer = IntNBitTableBatchedEmbeddingBagsCodegen(
         [spec] * workload.tables, device="cpu", output_dtype=SparseType.FP32, bounds_check_mode=BoundsCheckMode.NONE
@@ -120,24 +45,24 @@ def quantized_lookup(workload, format):
     for (theirs, _), table in zip(peer.split_embedding_weights(False), tables.embedding_bags.values(), strict=True):
         theirs.copy_(table.packed_rows("fbgemm"))
         table.load_packed_rows(theirs, "fbgemm")  # its int8 rows round the scale and the bias to fp16
-    sides = _fbgemm_sides(workload, peer)
+    sides = build.of_fbgemm(workload, peer)
     for side in sides.values():
         torch.testing.assert_close(ours(0), side(0), rtol=1e-5, atol=1e-7)
     return {"holdall": ours, **sides}
 
 
 def step_against_fbgemm(workload, optimizer, theirs, data_type="FP32"):
-    tables, forward = _holdall(workload, data_type)
+    tables, forward = build.ours(workload, data_type)
     options = {
         "optimizer": theirs,
         "learning_rate": LEARNING_RATE,
         "eps": EPS,
         "weights_precision": SparseType[data_type],
     }
-    peer, forwards = _fbgemm(workload, tables, **options)
-    gradient = _gradient(workload)
-    ours = _step(forward, gradient, optimizer(tables.parameters(), lr=LEARNING_RATE))
-    sides = {name: _step(side, gradient) for name, side in forwards.items()}
+    peer, forwards = build.fbgemm(workload, tables, **options)
+    gradient = build.output_gradient(workload)
+    ours = build.step(forward, gradient, optimizer(tables.parameters(), lr=LEARNING_RATE))
+    sides = {name: build.step(side, gradient) for name, side in forwards.items()}
     for number, side in enumerate(sides.values()):
         ours(number)
         side(number)
@@ -148,14 +73,13 @@ def step_against_fbgemm(workload, optimizer, theirs, data_type="FP32"):
 
 
 def adam(workload):
-    tables, forward = _holdall(workload)
-    weights = [weight.detach().clone().requires_grad_() for weight in tables.parameters()]
-    gradient = _gradient(workload)
-    gradients = [part.contiguous() for part in gradient.chunk(workload.tables, dim=1)]
+    tables, forward = build.ours(workload)
+    gradient = build.output_gradient(workload)
     # SparseAdam adds eps before the bias correction, which in a first step is as if it were this much larger.
-    ours = _step(forward, gradient, holdall.optim.Adam(tables.parameters(), lr=LEARNING_RATE, eps=EPS / 0.001**0.5))
-    optimizer = torch.optim.SparseAdam(weights, lr=LEARNING_RATE, eps=EPS)
-    theirs = _step(_torch(workload, weights, torch.int64, sparse=True), gradients, optimizer)
+    own = holdall.optim.Adam(tables.parameters(), lr=LEARNING_RATE, eps=EPS / 0.001**0.5)
+    ours = build.step(forward, gradient, own)
+    optimizer = partial(torch.optim.SparseAdam, lr=LEARNING_RATE, eps=EPS)
+    weights, theirs = build.sparse_step(workload, tables, gradient, optimizer)
     ours(0)
     theirs(0)
     _require_same_tables(tables.parameters(), weights, rtol=1e-4, atol=1e-5)
@@ -169,7 +93,7 @@ def _fused(optimizer, theirs, data_type="FP32"):
 _row_wise = partial(holdall.optim.RowWiseAdagrad, eps=EPS), EmbOptimType.EXACT_ROWWISE_ADAGRAD
 
 CONTESTS = [
-    Contest("lookup", lookup, is_step=False),
+    Contest("lookup", build.lookups, is_step=False),
     Contest("int8", partial(quantized_lookup, format="int8"), is_step=False, element_size=1, copies=5),
     Contest("int4", partial(quantized_lookup, format="int4"), is_step=False, element_size=0.5, copies=9),
     Contest("row-wise-adagrad", _fused(*_row_wise)),

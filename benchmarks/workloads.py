@@ -1,6 +1,6 @@
 """The shapes that are raced, and batches for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,17 +17,24 @@ class Workload:
     bag: int
     skewed: bool = True
     large: bool = True  # counts toward the geometric mean
+    device: str = "cpu"
+    rotation: int = ROTATION
 
     @property
     def ids(self):
         return self.tables * self.batch * self.bag
 
+    def fitted(self, memory, bytes_a_number):
+        """With fewer tables, if they would need more than that memory."""
+        tables = max(1, int(memory // (self.rows * self.width * bytes_a_number)))
+        return self if tables >= self.tables else replace(self, name=f"{self.name}, {tables} tables", tables=tables)
+
     def batches(self):
-        """(ids, offsets) in int64, feature after feature."""
-        generator = torch.Generator().manual_seed(0)
-        offsets = torch.arange(self.tables * self.batch + 1) * self.bag
-        for _ in range(ROTATION):
-            u = torch.rand(self.ids, dtype=torch.float64, generator=generator)
+        """(ids, offsets) in int64, feature after feature. Each call gives the same numbers, in new tensors."""
+        torch.manual_seed(0)
+        offsets = torch.arange(self.tables * self.batch + 1, device=self.device) * self.bag
+        for _ in range(self.rotation):
+            u = torch.rand(self.ids, dtype=torch.float64, device=self.device)
             ids = (self.rows**u).long() * 2654435761 % self.rows if self.skewed else (u * self.rows).long()
             yield ids, offsets
 

@@ -139,6 +139,7 @@ class TableSet(nn.Module):
         ).text()
         with torch.inference_mode(False):  # no buffer, which `to_empty` would leave as garbage
             self._skipped = torch.zeros(len(names), dtype=torch.int64, device="cpu")
+        self._count_on(self.device)
 
     @property
     def device(self) -> torch.device:

@@ -15,7 +15,7 @@ from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_map_only
 
 from holdall.errors import InputError
-from holdall.nn.devices import backend
+from holdall.nn import devices
 from holdall.nn.row_gradient import RowGradient
 from holdall.nn.tracing import untraced
 
@@ -83,11 +83,13 @@ class LazyGradient(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        shell = value if isinstance(value, LazyGradient) else LazyGradient.of(self._contents.rows, value.dtype)
-        if shell is not value:
-            if value.shape != self.shape:
-                raise RuntimeError(f"a gradient of the shape {tuple(self.shape)} cannot become {tuple(value.shape)}")
-            shell._contents.dense = value.detach()
+        if isinstance(value, LazyGradient):
+            shell = value
+        elif value.shape != self.shape:
+            raise RuntimeError(f"a gradient of the shape {tuple(self.shape)} cannot become {tuple(value.shape)}")
+        else:
+            rows = self._contents.rows.to(value.device)
+            shell = LazyGradient.of(rows, value.dtype, _Contents(rows, value.detach()))
         Tensor.data.__set__(self, shell)  # type: ignore[attr-defined]
         self._contents = shell._contents
 
@@ -167,7 +169,7 @@ def _scale(gradient: Tensor, factor: object) -> float | Tensor | None:
 
 def _norms(gradients: Sequence[Any]) -> Tensor:
     """Of lazy gradients on one device."""
-    return backend(gradients[0].device).norms([each._contents.rows for each in gradients])
+    return devices.backend(gradients[0].device).norms([each._contents.rows for each in gradients])
 
 
 def _has_dimensions(factor: object) -> bool:
@@ -182,10 +184,10 @@ def _alias(self: LazyGradient) -> Tensor:
 
 @_form_of(aten.clone.default, aten._to_copy.default)
 def _clone(self: LazyGradient, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
-    dtype = dtype or self.dtype
-    if not (self.is_lazy and dtype.is_floating_point and device in (None, self.device)):
+    dtype, device = dtype or self.dtype, self.device if device is None else torch.empty(0, device=device).device
+    if not (self.is_lazy and dtype.is_floating_point and device.type in ("cpu", devices.GPU)):
         return NotImplemented
-    return LazyGradient.of(self._contents.rows, dtype)
+    return LazyGradient.of(self._contents.rows.to(device), dtype)
 
 
 @_form_of(aten.new_empty_strided.default)

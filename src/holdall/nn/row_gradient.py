@@ -83,6 +83,12 @@ class RowGradient(NamedTuple):
             return self._replace(shares=(Share.of_rows(*total.distinct_rows()),), summed=True)
         return total
 
+    def to(self, device: torch.device) -> Self:
+        if device == self.device:
+            return self
+        share = Share.of_rows(*(each.to(device) for each in self.distinct_rows()))
+        return self._replace(device=device, shares=(share,), summed=bool(self.shares))
+
     def zeroed(self) -> Self:
         return self._replace(shares=(), summed=False)
 

@@ -1,0 +1,86 @@
+"""What each library does with a workload, as a function of a batch's number, on the workload's device."""
+
+import torch
+import torch.nn.functional as F
+
+import holdall
+
+LEARNING_RATE, EPS = 0.01, 1e-3  # with a tiny eps, a first Adagrad or Adam step is the sign of a rounding error
+INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64}  # a peer races with both, and its better time counts
+
+
+def ours(workload, data_type="FP32", quantized=None):
+    names = [f"t{number}" for number in range(workload.tables)]
+    configs = [holdall.EmbeddingBagConfig(workload.rows, workload.width, name, data_type) for name in names]
+    tables = holdall.EmbeddingBagCollection(configs, device=workload.device)
+    if quantized:
+        tables = holdall.quantize(tables, quantized)
+    batches = [holdall.KeyedJaggedTensor(names, ids, offsets=offsets) for ids, offsets in workload.batches()]
+    return tables, lambda number: tables(batches[number]).values()
+
+
+def fbgemm(workload, tables, **options):
+    """Its training tables, with the weights of ours, and their sides."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as theirs
+
+    place, kernels = ("HOST", "CPU") if workload.device == "cpu" else ("DEVICE", "CUDA")
+    spec = workload.rows, workload.width, theirs.EmbeddingLocation[place], theirs.ComputeDevice[kernels]
+    peer = theirs.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec] * workload.tables, bounds_check_mode=theirs.BoundsCheckMode.NONE, **options
+    )
+    for other, own in zip(peer.split_embedding_weights(), tables.parameters(), strict=True):
+        other.copy_(own.detach())
+    return peer, of_fbgemm(workload, peer)
+
+
+def of_fbgemm(workload, peer):
+    def side(dtype):
+        batches = [(ids.to(dtype), offsets.to(dtype)) for ids, offsets in workload.batches()]
+        return lambda number: peer(*batches[number])
+
+    return {f"FBGEMM/{name}": side(dtype) for name, dtype in INDEX_DTYPES.items()}
+
+
+def of_torch(workload, weights, dtype, sparse=False):
+    """What `nn.EmbeddingBag` calls, for each table, with its ids cut out beforehand. The outputs are not joined."""
+    offsets = torch.arange(workload.batch + 1, dtype=dtype, device=workload.device) * workload.bag
+    batches = [ids.to(dtype).chunk(workload.tables) for ids, _ in workload.batches()]
+    return lambda number: [
+        F.embedding_bag(ids, weight, offsets, mode="sum", sparse=sparse, include_last_offset=True)
+        for ids, weight in zip(batches[number], weights, strict=True)
+    ]
+
+
+def lookups(workload, with_fbgemm=True):
+    """Every side of a lookup in fp32, once they are seen to agree."""
+    tables, own = ours(workload)
+    weights = [weight.detach() for weight in tables.parameters()]
+    sides = fbgemm(workload, tables)[1] if with_fbgemm else {}
+    sides |= {f"F.embedding_bag/{name}": of_torch(workload, weights, dtype) for name, dtype in INDEX_DTYPES.items()}
+    with torch.no_grad():
+        for side in sides.values():
+            theirs = side(0)
+            torch.testing.assert_close(own(0), torch.cat(theirs, dim=1) if isinstance(theirs, list) else theirs)
+    return {"holdall": own, **sides}
+
+
+def step(forward, gradient, optimizer=None):
+    def side(number):
+        torch.autograd.backward(forward(number), gradient)
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return side
+
+
+def sparse_step(workload, tables, gradient, optimizer):
+    """A copy of the weights, and PyTorch's step on them, with sparse gradients."""
+    weights = [weight.detach().clone().requires_grad_() for weight in tables.parameters()]
+    gradients = [part.contiguous() for part in gradient.chunk(workload.tables, dim=1)]
+    return weights, step(of_torch(workload, weights, torch.int64, sparse=True), gradients, optimizer(weights))
+
+
+def output_gradient(workload):
+    shape = workload.batch, workload.tables * workload.width
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(workload.device)

@@ -1,0 +1,127 @@
+"""Bad input is raised late, and what comes between changes nothing."""
+
+import copy
+
+import pytest
+import torch
+
+import holdall
+from holdall import EmbeddingBagCollection, EmbeddingCollection, HoldallError, KeyedJaggedTensor
+from tests.cases import assert_same, config, jagged, refused, weights_of
+
+GOOD = jagged(a=[[1], [2, 3]], b=[[4], []])
+BAD = {
+    "id 10, in bag 1 of feature 'b'": jagged(a=[[1], [2, 3]], b=[[4], [10]]),
+    "bag 1 of feature 'a' has a negative length": KeyedJaggedTensor(
+        ["a", "b"], torch.tensor([1, 2, 3]), offsets=torch.tensor([0, 3, 1, 2, 3])
+    ),
+}
+
+
+@pytest.fixture
+def model(device):
+    torch.manual_seed(0)
+    tables = EmbeddingBagCollection([config("a"), config("b")], device=device)
+    return holdall.models.DLRM(tables, 2, [4], [1], dense_device=device)
+
+
+def backward(model, batch):
+    device = next(model.parameters()).device
+    model(torch.ones(2, 2, device=device), batch.to(device)).sum().backward()
+
+
+def train(model, optimizer, batch):
+    backward(model, batch)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def sums(optimizer):
+    return [state["sum"].clone() for state in optimizer.state.values()]
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_the_error_finds_the_model_as_it_was_before_the_bad_batch(model, unheard, message):
+    optimizer = holdall.optim.RowWiseAdagrad(model.parameters(), lr=0.1)
+    train(model, optimizer, GOOD)
+    before = weights_of(model), sums(optimizer)
+    for batch in (BAD[message], GOOD):
+        train(model, optimizer, batch)
+    with pytest.raises(HoldallError, match=f"(?s){message}.*from an earlier call"):
+        holdall.synchronize()
+    assert_same((weights_of(model), sums(optimizer)), before)
+    train(model, optimizer, GOOD)
+    assert not torch.equal(weights_of(model)[0], before[0][0])
+
+
+def test_a_frozen_lookup_halts_the_tables_that_it_feeds(model, device, unheard):
+    before, frozen = weights_of(model), copy.deepcopy(model).requires_grad_(False)
+    with torch.no_grad():
+        frozen.sparse_arch(jagged(a=[[-1]], b=[[0]]).to(device))
+    train(model, holdall.optim.RowWiseAdagrad(model.parameters()), GOOD)
+    with refused("id -1"):
+        assert_same(weights_of(model), before)
+
+
+@pytest.mark.parametrize("then", ["lookup", "step", "state_dict"])
+def test_the_next_call_raises_once_the_device_has_got_there(model, gpu, monkeypatch, then):
+    optimizer, message = holdall.optim.RowWiseAdagrad(model.parameters()), next(iter(BAD))
+    with monkeypatch.context() as early:
+        early.setattr("holdall.nn.gpu.watch.Watch.listen", lambda _: None)
+        backward(model, BAD[message])
+    if then != "state_dict":
+        gpu.synchronize()
+    with pytest.raises(IndexError, match=message):
+        {"lookup": lambda: backward(model, GOOD), "step": optimizer.step, "state_dict": model.state_dict}[then]()
+
+
+def test_a_gradient_that_may_hold_the_bad_batch_is_refused(model, unheard):
+    optimizer, before = holdall.optim.RowWiseAdagrad(model.parameters()), weights_of(model)
+    with refused("id 10"):
+        backward(model, next(iter(BAD.values())))
+    backward(model, GOOD)
+    with pytest.raises(HoldallError, match="before the last error"):
+        optimizer.step()
+    assert_same(weights_of(model), before)
+
+
+def test_parameters_on_another_device_do_not_move_either(model, unheard):
+    on_host = torch.zeros(1, requires_grad=True)
+    on_host.grad = torch.ones(1)
+    backward(model, next(iter(BAD.values())))
+    with pytest.raises(IndexError, match="id 10"):
+        holdall.optim.RowWiseAdagrad([on_host, *model.parameters()]).step()
+    assert on_host.item() == 0
+
+
+def test_corrupt_batches_stay_within_their_memory(device, unheard):
+    """The emulator checks every address, and so does `compute-sanitizer` on a GPU."""
+    generator = torch.Generator().manual_seed(0)
+    tables = EmbeddingBagCollection([config("a"), config("b", pooling="MEAN")], True, device)
+    optimizer, before = holdall.optim.SGD(tables.parameters()), weights_of(tables)
+    for value in [-1, 2**31, 2**32 + 1, -(2**63), 2**63 - 1]:
+        for spoilt in range(2):
+            ids, offsets = parts = torch.randint(10, (210,), generator=generator), torch.arange(211)
+            readable = 210 if spoilt else 140  # nothing reads the last key's ids
+            parts[spoilt][torch.randint(readable, (), generator=generator)] = value
+            batch = KeyedJaggedTensor(["a", "b", "x"], ids, torch.ones(210), offsets=offsets).to(device)
+            batch.weights().requires_grad_()
+            with refused(str(value)):
+                tables(batch).values().sum().backward()
+                optimizer.step()
+            optimizer.zero_grad()
+    assert_same(weights_of(tables), before)
+
+
+def test_bad_inverse_indices_leave_the_device_usable(device):
+    tables, inverse = EmbeddingBagCollection([config("a")], device=device), (["a"], torch.tensor([[0, 2]]))
+    batch = KeyedJaggedTensor(["a"], torch.tensor([1, 2]), lengths=torch.tensor([1, 1]), inverse_indices=inverse)
+    with refused("inverse_indices of the feature 'a'"):
+        tables(batch.to(device))
+    assert_same(tables(jagged(a=[[1]]).to(device))["a"][0], tables.embedding_bags["a"].weight[1])
+
+
+def test_a_wrong_length_per_key_is_caught(device):
+    tables, ones = EmbeddingCollection([config("a"), config("b")], device), torch.ones(4, dtype=int, device=device)
+    with refused("length_per_key"):
+        tables(KeyedJaggedTensor(["a", "b"], ones, lengths=ones, length_per_key=[1, 3]))
