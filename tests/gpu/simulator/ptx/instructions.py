@@ -104,6 +104,11 @@ def atomic(machine, instruction, result, address, *sources):
     machine.write(result, old, kind)
 
 
+@handles("red", f"{SPACES} {ORDERING} {' '.join(COMBINERS)}")
+def atomic_without_result(machine, instruction, address, source):
+    atomic(machine, instruction, "_", address, source)
+
+
 @handles("bar", "sync warp", team=0)
 def barrier(machine, instruction, name_or_members):
     machine.barriers[machine.lanes] += "warp" not in instruction.modifiers
