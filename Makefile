@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test test-long lint bench
 
@@ -8,10 +9,13 @@ demo: .venv/holdall
 	$(BIN)/holdall demo
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST)
+	$(PYTEST) --device interpreted
+	$(PYTEST) --device emulated tests/gpu/test_compilation.py tests/gpu/test_emulator.py
 
 test-long: .venv/dev
 	$(BIN)/pytest -m long
+	$(PYTEST) --device emulated -m 'long or not long'
 
 lint: .venv/dev
 	$(BIN)/ruff check

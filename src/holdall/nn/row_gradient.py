@@ -86,7 +86,8 @@ class RowGradient(NamedTuple):
     def to(self, device: torch.device) -> Self:
         if device == self.device:
             return self
-        share = Share.of_rows(*(each.to(device) for each in self.distinct_rows()))
+        rows, gradients = self.distinct_rows()
+        share = Share.of_rows(rows.to(device), gradients.to(device))
         return self._replace(device=device, shares=(share,), summed=bool(self.shares))
 
     def zeroed(self) -> Self:

@@ -3,6 +3,7 @@
 import inspect
 import linecache
 from collections.abc import Callable, Sequence
+from functools import cache
 from hashlib import sha256
 from typing import Any, TypeAlias
 
@@ -15,10 +16,17 @@ Word: TypeAlias = Any  # a field of a record: an int on the host, an int64 in a 
 MOST_ITEMS = 2**30
 
 
-class Static:
-    """The base of the frozen dataclasses that a kernel is compiled for. Triton's cache knows one by its repr.
+class _Interned(type):
+    @cache  # noqa: B019
+    def __call__(cls, *fields: Any) -> Any:
+        return super().__call__(*fields)
 
-    With these two members, which its own functions have as well, Triton 3.6 takes one for a constexpr anywhere.
+
+class Static(metaclass=_Interned):
+    """The base of the frozen dataclasses that a kernel is compiled for. Triton's cache on disk knows one by its repr.
+    Equal ones are the same object, so that a launch need hash nothing but an address.
+
+    With the two members below, which its own functions have as well, Triton 3.6 takes one for a constexpr anywhere.
     """
 
     @property

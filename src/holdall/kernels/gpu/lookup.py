@@ -40,7 +40,7 @@ class Feature(NamedTuple):
 _read_feature, _FEATURE_WORDS = reader(Feature), tl.constexpr(len(Feature._fields))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind(Static):
     table: Layout
     out: Layout
@@ -48,7 +48,7 @@ class Kind(Static):
     height: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec(Static):
     kinds: tuple[Kind, ...]
     tallest: int

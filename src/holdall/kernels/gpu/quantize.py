@@ -12,7 +12,7 @@ from holdall.kernels.gpu.language import Static, kernel
 from holdall.kernels.gpu.rows import Layout, load_rows, store_codes, store_scaling, within
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec(Static):
     source: Layout
     target: Layout

@@ -22,8 +22,8 @@ def list_rows(
 
 @jit
 def _list(
-    listing: tl.tuple, number: tl.tensor, table: Table, place: tl.tensor, row: tl.tensor, live: tl.tensor, sums: tl.tensor,
-    KIND: tl.constexpr,
+    listing: tl.tuple, number: tl.tensor, table: Table, place: tl.tensor, row: tl.tensor, live: tl.tensor,
+    sums: tl.tensor, KIND: tl.constexpr,
 ) -> None:  # fmt: skip
     ranks, gradients = listing
     starts = gradients + tl.load(ranks + place, live, other=0) * table.width

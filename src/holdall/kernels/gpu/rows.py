@@ -20,7 +20,7 @@ WARPS = (4, 16)  # the least, which keeps the count of programs down, and the mo
 WIDEST_ROW = 2**16  # a row is held in the registers of one program
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout(Static):
     """All that a kernel is told of some rows when it is compiled. Their exact width is given at run time."""
 

@@ -48,14 +48,14 @@ class Runs(NamedTuple):
     halted: tl.tensor  # after bad input the terms cannot be trusted, and nothing is read or written
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kind(Static):
     gradient: Layout
     height: int
-    finish: Any = None  # for the kernel's own use
+    finish: Any  # for the kernel's own use
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec(Static):
     kinds: tuple[Kind, ...]
     tallest: int  # the places that one program takes

@@ -10,9 +10,9 @@ from holdall.kernels import noise
 from holdall.kernels.formula import Extent
 from holdall.kernels.gpu.emit import function_of, function_of_rule
 from holdall.kernels.gpu.language import Static, Word, jit, kernel, reader
-from holdall.kernels.gpu.rows import Layout, load_rows, store_codes, store_rows, within
+from holdall.kernels.gpu.rows import Layout, layout, load_rows, store_codes, store_rows, within
 from holdall.kernels.gpu.runs import Runs, Table, each_run
-from holdall.kernels.rows import RowFormat
+from holdall.kernels.rows import FP32, RowFormat
 from holdall.kernels.rules import Rule, trace
 
 _noise = function_of(noise.bits)
@@ -30,7 +30,7 @@ class Update(NamedTuple):
 _read_update = reader(Update)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Finish(Static):
     weights: Layout
     state: Layout
@@ -40,10 +40,11 @@ class Finish(Static):
 
 
 @cache
-def finish_for(weights: Layout, state: Layout, rule: Rule, rounding: RowFormat | None) -> Finish:
-    """`rounding` is the table's format, if its rows are to be rounded at random."""
+def finish_for(format: RowFormat, width: int, rule: Rule, rounds: bool, start: int, state_start: int) -> Finish:
+    """The table and its state lie at multiples of those starts. If it `rounds`, it does so at random."""
     per_row = tuple(variable.old.extent == Extent.ROW for variable in trace(rule).state)
-    return Finish(weights, state, function_of_rule(rule), per_row, rounding and function_of(rounding.encode_randomly))
+    layouts = layout(format, width, start), layout(FP32, width, state_start)
+    return Finish(*layouts, function_of_rule(rule), per_row, function_of(format.encode_randomly) if rounds else None)
 
 
 @kernel

@@ -2,14 +2,15 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from math import gcd
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from holdall.errors import InputError
-from holdall.kernels.gpu import reduce, rows, update
-from holdall.kernels.rows import FP32
+from holdall.kernels.gpu import reduce, update
+from holdall.kernels.gpu.rows import WIDEST_ACCESS
 from holdall.nn.gpu import watch
 from holdall.nn.gpu.grouping import Grouping
 from holdall.nn.gpu.memory import copy, is_capturing, on, upload, words
@@ -61,15 +62,15 @@ def prepare(updates: Sequence[Update]) -> Callable[[], None]:
             numbers += constants
         format, start, key = ROW_FORMATS[table.dtype], table.data_ptr(), noise or 0
         records.append(update.Update(start, places[id(constants)], key - (key >> 63 << 64), *state))
-        layouts = rows.layout(format, gradient.width, start), rows.layout(FP32, gradient.width, *state)
-        finishes.append(update.finish_for(*layouts, rule, None if noise is None else format))
+        starts = gcd(WIDEST_ACCESS, start), gcd(WIDEST_ACCESS, *state)
+        finishes.append(update.finish_for(format, gradient.width, rule, noise is not None, *starts))
     numbers.extend([0.0] * (len(numbers) % 2))
     with on(device):
-        grouped = Grouping([each.gradient for each in updates])
+        grouped = Grouping([each.gradient for each in updates], finishes)
         described = upload(np.concatenate([words(records), np.frombuffer(numbers, np.int64)]), device)
 
     def write() -> None:
         with on(device):
-            grouped.run(update.update_rows, described, finishes=finishes)
+            grouped.run(update.update_rows, described)
 
     return write

@@ -1,82 +1,91 @@
 """Sorting the terms of some tables' gradients, without knowing how many ids each feature has."""
 
 import ctypes
-from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, repeat
+from math import gcd
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from holdall.errors import CHANGED_OFFSETS, InputError
-from holdall.kernels.gpu import rows, runs, terms
+from holdall.kernels.gpu import runs, terms
 from holdall.kernels.gpu.language import MOST_ITEMS
+from holdall.kernels.gpu.rows import layout, tile_height, warps_for
 from holdall.kernels.rows import FP32
 from holdall.nn.gpu import watch
 from holdall.nn.gpu.memory import is_capturing, upload, words
-from holdall.nn.row_gradient import RowGradient, Share
+from holdall.nn.row_gradient import RowGradient
+
+_LEVEL_BITS, _BAGS_A_PROGRAM = int(runs.LEVEL_BITS), int(terms.BAGS_A_PROGRAM)
 
 
 class Grouping:
-    """The gradients' runs, ready for a kernel over them. Make and use it `on` their device."""
+    """The gradients' runs, ready for a kernel over them that has a `finish` for each. Use it `on` their device."""
 
-    def __init__(self, gradients: Sequence[RowGradient]) -> None:
-        device = gradients[0].device
-        self.watch = _require_usable(gradients)
-        layouts = [rows.layout(FP32, each.width, *(4 * share.grain for share in each.shares)) for each in gradients]
-        self._warps, kinds = rows.warps_for(layouts), dict.fromkeys(layouts)
-        self._kinds = [runs.Kind(layout, rows.tile_height(layout, self._warps)) for layout in layouts]
-        self._tallest = max(kind.height for kind in self._kinds)
-        self._widest = max(layout.columns for layout in kinds)
-
-        *first_keys, no_key = accumulate((each.rows for each in gradients), initial=0)
-        self._tables = [(key, each.rows, each.width) for key, each in zip(first_keys, gradients, strict=True)]
-        sources, programs, self.count = _sources(gradients, first_keys)
+    def __init__(self, gradients: Sequence[RowGradient], finishes: Sequence[Any] | None = None) -> None:
+        self.watch, device = _require_usable(gradients), gradients[0].device
+        shapes = [(each.rows, each.width, gcd(*[share.grain for share in each.shares])) for each in gradients]
+        self._shape = shape = _shape_of(*zip(shapes, finishes or repeat(None), strict=False))
+        sources, programs, self.count = _sources(gradients, shape.first_keys)
         if self.count >= MOST_ITEMS:
             raise InputError("a step on a GPU takes fewer than 2^30 ids: call step() more often")
-        self.keys = torch.full(
-            (self.count,), no_key, dtype=torch.int32 if no_key < 2**31 else torch.int64, device=device
-        )
+        key_dtype = torch.int32 if shape.no_key < 2**31 else torch.int64
+        self.keys = torch.full((self.count,), shape.no_key, dtype=key_dtype, device=device)
+        self.places_a_program = shape.spec.tallest
         if not self.count:
             return
 
-        self._terms = self.keys.new_empty(self.count, terms.TERM_WORDS.value, dtype=torch.int64)
+        parts = words(sources), shape.tables, shape.tables_for_carries
+        uploaded = upload(np.concatenate(parts), device).split_with_sizes([*map(len, parts)])
+        self.tables, self._terms = uploaded[1], uploaded[0].new_empty(self.count, int(terms.TERM_WORDS))
         alarm = self.watch.alarm(watch.subject(CHANGED_OFFSETS, CHANGED_OFFSETS))
-        terms.list_terms[(programs,)](upload(words(sources), device), len(sources), self.keys, self._terms, *alarm)
+        terms.list_terms[(programs,)](uploaded[0], len(sources), self.keys, self._terms, *alarm)
         self.keys, self._order = self.keys.sort(stable=True)
-        self._carries = self.keys.new_empty(runs.carry_rows(self.count), self._widest, dtype=torch.float32)
         self._halted = self.watch.halted()  # read once, so that another stream's fault cannot stop a step halfway
-        self._top, (spec, self.tables) = 0, self._described(self._kinds)
+
+        self._carries = self.keys.new_empty(runs.carry_rows(self.count), shape.spec.widest, dtype=torch.float32)
+        self._top = 0
         while self.count >> self._top > runs.TOP_BLOCKS:
-            self._launch(runs.carry, self._top + runs.LEVEL_BITS.value, spec, self.tables)
-            self._top += runs.LEVEL_BITS.value
-        self._spec = spec
+            self._launch(runs.carry, self._top + _LEVEL_BITS, uploaded[2], shape.spec_for_carries)
+            self._top += _LEVEL_BITS
 
-    def run(self, kernel: Any, *arguments: Tensor, finishes: Sequence[Any] | None = None) -> None:
-        """Launch a kernel that calls `each_run`, and that may be compiled for a `finish` of each table."""
-        if not self.count:
-            return
-        spec, tables = self._spec, self.tables
-        if finishes is not None:
-            pairs = zip(self._kinds, finishes, strict=True)
-            spec, tables = self._described([runs.Kind(kind.gradient, kind.height, finish) for kind, finish in pairs])
-        self._launch(kernel, 0, spec, tables, *arguments)
+    def run(self, kernel: Any, *arguments: Tensor) -> None:
+        """Launch a kernel that calls `each_run`."""
+        if self.count:
+            self._launch(kernel, 0, self.tables, *arguments, self._shape.spec)
 
-    @property
-    def places_a_program(self) -> int:
-        return self._tallest
-
-    def _described(self, kinds: Sequence[runs.Kind]) -> tuple[runs.Spec, Tensor]:
-        numbers: dict[runs.Kind, int] = {}
-        pairs = zip(self._tables, kinds, strict=True)
-        tables = words(runs.Table(*table, numbers.setdefault(kind, len(numbers))) for table, kind in pairs)
-        return runs.Spec(tuple(numbers), self._tallest, self._widest), upload(tables, self.keys.device)
-
-    def _launch(self, kernel: Any, shift: int, spec: runs.Spec, tables: Tensor, *arguments: Tensor) -> None:
+    def _launch(self, kernel: Any, shift: int, tables: Tensor, *rest: Any) -> None:
         sorted_terms = self.keys, self._order, self.count, self._terms, self._carries, self._top, self._halted
-        programs = (self.count - 1 >> shift) // self._tallest + 1
-        kernel[(programs,)](tables, len(self._tables), *sorted_terms, *arguments, spec, num_warps=self._warps)
+        programs = (self.count - 1 >> shift) // self.places_a_program + 1
+        kernel[(programs,)](tables, len(self._shape.first_keys), *sorted_terms, *rest, num_warps=self._shape.warps)
+
+
+class _Shape:
+    """What does not change from step to step, from each table's (rows, width, grain) and finish."""
+
+    def __init__(self, *tables: tuple[tuple[int, int, int], Any]) -> None:
+        shapes, finishes = zip(*tables, strict=True)
+        *self.first_keys, self.no_key = accumulate((rows for rows, _, _ in shapes), initial=0)
+        layouts = [layout(FP32, width, 4 * grain) for _, width, grain in shapes]
+        self.warps = warps_for(layouts)
+        heights = [tile_height(each, self.warps) for each in layouts]
+
+        def described(finishes: Any) -> tuple[runs.Spec, Any]:
+            kinds: dict[runs.Kind, int] = {}
+            numbers = [kinds.setdefault(kind, len(kinds)) for kind in map(runs.Kind, layouts, heights, finishes)]
+            parts = zip(self.first_keys, shapes, numbers, strict=True)
+            records = words(runs.Table(first_key, rows, width, kind) for first_key, (rows, width, _), kind in parts)
+            return runs.Spec(tuple(kinds), max(heights), max(each.columns for each in layouts)), records
+
+        self.spec, self.tables = described(finishes)
+        self.spec_for_carries, self.tables_for_carries = described(repeat(None))  # one kernel for all optimizers
+
+
+_shape_of = lru_cache(maxsize=1024)(_Shape)
 
 
 def _require_usable(gradients: Sequence[RowGradient]) -> watch.Watch:
@@ -84,7 +93,7 @@ def _require_usable(gradients: Sequence[RowGradient]) -> watch.Watch:
     if is_capturing(device):
         raise InputError("a CUDA graph can hold a lookup, but not its tables' step or the use of their gradients")
     (own := watch.of(device)).listen()
-    if any(share.errors not in (None, own.errors) for each in gradients for share in each.shares):
+    if {share.errors for each in gradients for share in each.shares} - {None, own.errors}:
         raise InputError("a table's gradient is from before the last error, and may hold its batch: call zero_grad()")
     return own
 
@@ -96,34 +105,34 @@ def _sources(gradients: Sequence[RowGradient], first_keys: Sequence[int]) -> tup
     shares read the same bags.
     """
     sources, programs, count = [], 0, 0
-    first_terms: dict[tuple[int, int], int] = {}
-    readers = Counter[tuple[int, int]]()
-
-    def add(share: Share, first_bag: int, bags: int, *rest: int) -> None:
-        nonlocal programs
-        batch = share.ids.data_ptr(), share.ids.numel(), share.offsets.data_ptr() + 8 * first_bag
-        sources.append(terms.Source(programs, *batch, bags, *rest))
-        programs += -(-bags // terms.BAGS_A_PROGRAM.value)
-
+    first_terms: dict[tuple[int, int], int] = {}  # by batch and reader
+    readers: dict[tuple[int, int], int] = {}  # by batch and first bag
     for gradient, first_key in zip(gradients, first_keys, strict=True):
         for share in gradient.shares:
-            if not (share.bags and share.ids.numel()):
+            if not (share.bags and (id_count := share.ids.numel())):
                 continue
-            batch = id(share.offsets)
-            reader = readers[batch, share.first_bag]
-            readers[batch, share.first_bag] += 1
-            if (batch, reader) not in first_terms:
-                first_terms[batch, reader], count = count, count + share.ids.numel()
-                if not reader:  # unsound offsets anywhere in it could give two features one term
-                    add(share, 0, share.offsets.numel() - 1)
-            rows_ = gradient.rows, share.padding, first_key, first_terms[batch, reader]
-            weights = 0 if share.sample_weights is None else share.sample_weights.data_ptr()
-            output = share.gradient.data_ptr() + 4 * share.start, 4 * share.stride
-            add(share, share.first_bag, share.bags, *rows_, weights, share.mean, *output, *_scale(share.scale))
+            ids, offsets = share.ids.data_ptr(), share.offsets.data_ptr()
+            reader = readers[offsets, share.first_bag] = readers.get((offsets, share.first_bag), -1) + 1
+            if (offsets, reader) not in first_terms:
+                first_terms[offsets, reader], count = count, count + id_count
+                if not reader:  # unsound offsets anywhere in the batch could give two features one term
+                    sources.append(terms.Source(programs, ids, id_count, offsets, share.offsets.numel() - 1))
+                    programs += -(-sources[-1].bags // _BAGS_A_PROGRAM)
+            source = terms.Source(
+                programs, ids, id_count, offsets + 8 * share.first_bag, share.bags,
+                gradient.rows, share.padding, first_key, first_terms[offsets, reader],
+                0 if share.sample_weights is None else share.sample_weights.data_ptr(), share.mean,
+                share.gradient.data_ptr() + 4 * share.start, 4 * share.stride, *_scale(share.scale),
+            )  # fmt: skip
+            sources.append(source)
+            programs += -(-source.bags // _BAGS_A_PROGRAM)
     return sources, programs, count
 
 
 def _scale(scale: float | Tensor) -> tuple[int, int]:
-    if isinstance(scale, Tensor):
-        return 0, scale.data_ptr()
-    return ctypes.c_int32.from_buffer(ctypes.c_float(scale)).value, 0
+    return (_bits(scale), 0) if isinstance(scale, float) else (0, scale.data_ptr())
+
+
+@lru_cache(maxsize=16)
+def _bits(number: float) -> int:
+    return ctypes.c_int32.from_buffer(ctypes.c_float(number)).value
