@@ -78,7 +78,7 @@ class Network:
         """With its tables quantized to the format `tables`. The other two are as for `holdall.compile`."""
         from holdall.capture import compile
 
-        rows = 2  # the tracer would take a size of 0 or 1 for a fixed one
+        rows = 2  # an example of one row may tie the batch size to other sizes
         bags = rows * len(self._encoding.features)
         example = Examples(
             np.zeros((rows, self._encoding.dense_width), np.float32), np.zeros(bags, np.int32), np.arange(bags + 1)

@@ -181,17 +181,3 @@ class Arrays:
             for part in (values, weights)
         )
         return JaggedParts(values, np.concatenate([[0], *map(np.diff, picked)]).cumsum(), weights, wanted)
-
-
-def indices_in(form: Form) -> list[int]:
-    """The inputs or outputs that a form refers to."""
-    match form:
-        case Array(index) | Keyed(index):
-            return [index]
-        case Jagged(values, offsets, weights):
-            return [values, offsets] + ([] if weights is None else [weights])
-        case Items(_, forms):
-            return [index for part in forms for index in indices_in(part)]
-        case Fields(forms):
-            return [index for _, part in forms for index in indices_in(part)]
-    return []

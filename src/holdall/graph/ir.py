@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from holdall.errors import HoldallError, InputError
 from holdall.graph import sizes
 from holdall.graph.sizes import Shape, Size
+from holdall.kernels.cpu.matrix import CACHE_LINE
 from holdall.kernels.terms import ELEMENTS, DType
 
 if TYPE_CHECKING:
@@ -142,8 +143,8 @@ class Constant(Op):
 def constant(name: str, values: Any) -> Tensor:
     """A copy of the values, aligned to a cache line."""
     values = np.asarray(values)
-    memory = np.empty(values.nbytes + 64, np.uint8)
-    array = memory[-memory.ctypes.data % 64 :][: values.nbytes].view(values.dtype).reshape(values.shape)
+    memory = np.empty(values.nbytes + CACHE_LINE, np.uint8)
+    array = memory[-memory.ctypes.data % CACHE_LINE :][: values.nbytes].view(values.dtype).reshape(values.shape)
     array[...] = values
     return Constant(name, array)()
 

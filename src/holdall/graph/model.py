@@ -15,12 +15,12 @@ import numpy as np
 
 from holdall.codegen import Compiled, launch_cycles, replace_leaves
 from holdall.errors import InputError
-from holdall.graph.arguments import Arrays, Wanted, indices_in
+from holdall.graph.arguments import Arrays, Wanted
 from holdall.graph.ir import Fault, Graph, Node, require
 from holdall.graph.layout import Layout
 from holdall.graph.lowering import Lowering
 from holdall.graph.program import Program, run_graph
-from holdall.graph.signature import Fixed, Signature
+from holdall.graph.signature import Fixed, Signature, indices_in
 from holdall.graph.sizes import Polynomial, evaluator
 from holdall.graph.sizing import Sizing
 from holdall.kernels.cpu.inference.team import STAGE_CYCLES, Run

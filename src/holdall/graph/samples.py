@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from holdall.graph.ir import Graph, Tensor
 from holdall.graph.ops import Gather, Lookup, Scan
-from holdall.graph.signature import Fields, Form, Items, Jagged, Signature
+from holdall.graph.signature import Jagged, Signature, leaves
 from holdall.graph.sizes import Size, evaluate, symbols_in
 
 SEQUENCE_LENGTH = 8  # of an axis that is free and is not the first
@@ -22,7 +22,8 @@ def batch_symbols(graph: Graph) -> set[str]:
 
 class Samples:
     def __init__(self, graph: Graph, signature: Signature, batch: int) -> None:
-        self._graph, self._jagged = graph, _jagged_in(signature.parameters)
+        self._graph = graph
+        self._jagged = [form for _, form in leaves(signature.parameters) if isinstance(form, Jagged)]
         sizes = _chosen_sizes(graph, self._jagged, batch)
         self._shapes = {tensor: [max(0, evaluate(size, sizes)) for size in tensor.shape] for tensor in graph.inputs}
         self._limits: dict[Tensor, dict[str, int]] = {}  # of ids: for each key that they serve, the rows of its table
@@ -80,12 +81,3 @@ def _chosen_sizes(graph: Graph, jagged: list[Jagged], batch: int) -> dict[str, i
 
 def _upstream(tensor: Tensor) -> list[Tensor]:
     return [output for node in Graph((), (tensor,)).nodes for output in node.outputs]
-
-
-def _jagged_in(form: Form) -> list[Jagged]:
-    match form:
-        case Items(_, forms):
-            return [found for part in forms for found in _jagged_in(part)]
-        case Fields(fields):
-            return [found for _, part in fields for found in _jagged_in(part)]
-    return [form] if isinstance(form, Jagged) else []

@@ -12,6 +12,7 @@ A symbol in a size gets its value from the first input with a size that is linea
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -58,6 +59,25 @@ class Fields:
 
 
 Form: TypeAlias = Array | Jagged | Keyed | Fixed | Items | Fields
+
+
+def leaves(form: Form, path: str = "") -> Iterator[tuple[str, Form]]:
+    """What is in its items and fields, each with a path such as `.scores.0`."""
+    if isinstance(form, Items | Fields):
+        for name, part in enumerate(form.forms) if isinstance(form, Items) else form.forms:
+            yield from leaves(part, f"{path}.{name}")
+    else:
+        yield path, form
+
+
+def indices_in(form: Form) -> Iterator[int]:
+    """The inputs or outputs that it refers to."""
+    for _, leaf in leaves(form):
+        match leaf:
+            case Array(index) | Keyed(index):
+                yield index
+            case Jagged(values, offsets, weights):
+                yield from (values, offsets) if weights is None else (values, offsets, weights)
 
 
 @dataclass(frozen=True)

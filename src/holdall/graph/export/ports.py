@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from holdall.graph.ir import Graph, Tensor
-from holdall.graph.signature import Array, Fields, Form, Items, Jagged, Keyed, Signature
+from holdall.graph.signature import Array, Form, Jagged, Keyed, Signature, leaves
 
 
 class Port(NamedTuple):
@@ -40,22 +40,17 @@ def _ports(tensors: Sequence[Tensor], names: Sequence[str], notes: dict[int, str
     return [Port(name, tensors[index], notes.get(index, "")) for index, name in enumerate(distinct(names))]
 
 
-def _arrays(form: Form, path: str) -> Iterator[tuple[int, str, str]]:
+def _arrays(form: Form, root: str) -> Iterator[tuple[int, str, str]]:
     """The index, path and note of each."""
-    match form:
-        case Array(index):
-            yield index, path, ""
-        case Keyed(values, keys, widths, axis):
-            yield values, path, f"along axis {axis}: {', '.join(map('{} of {!r}'.format, widths, keys))}"
-        case Jagged(values, offsets, weights, keys):
-            order = f"; all bags of one key, then of the next: {', '.join(map(repr, keys))}" if keys else ""
-            yield values, f"{path}.values", "bag after bag"
-            yield offsets, f"{path}.offsets", f"where each bag starts, and where the last ends{order}"
-            if weights is not None:
-                yield weights, f"{path}.weights", "one for each value"
-        case Items(_, forms):
-            for number, part in enumerate(forms):
-                yield from _arrays(part, f"{path}.{number}")
-        case Fields(forms):
-            for key, part in forms:
-                yield from _arrays(part, f"{path}.{key}")
+    for path, leaf in leaves(form, root):
+        match leaf:
+            case Array(index):
+                yield index, path, ""
+            case Keyed(values, keys, widths, axis):
+                yield values, path, f"along axis {axis}: {', '.join(map('{} of {!r}'.format, widths, keys))}"
+            case Jagged(values, offsets, weights, keys):
+                order = f"; all bags of one key, then of the next: {', '.join(map(repr, keys))}" if keys else ""
+                yield values, f"{path}.values", "bag after bag"
+                yield offsets, f"{path}.offsets", f"where each bag starts, and where the last ends{order}"
+                if weights is not None:
+                    yield weights, f"{path}.weights", "one for each value"
