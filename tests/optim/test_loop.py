@@ -27,8 +27,11 @@ class Model(nn.Module):
         self.top = nn.Linear(8, 1).to(device)
         self.shift = nn.Parameter(torch.zeros(24, device=device))  # its gradient is a view of the lookup's
 
+    def moved(self, batch):
+        return batch if batch.device().type == self.device else batch.to(self.device)
+
     def pool(self, batch):
-        return self.tables(batch.to(self.device)).values()
+        return self.tables(self.moved(batch)).values()
 
     def forward(self, *batches, checkpointed=None):
         """One lookup for each batch."""
@@ -46,7 +49,7 @@ class Model(nn.Module):
 
 class DenseModel(Model):
     def pool(self, batch):
-        batch = batch.to(self.device)
+        batch = self.moved(batch)
         parts = [
             nn.functional.embedding_bag(batch[key].values(), self.table(key), batch[key].offsets()[:-1], mode=mode)
             for key, mode in (("a", "sum"), ("b", "mean"))
@@ -204,10 +207,12 @@ def train(device, kind, scenario, optimizer, backend=None):
     torch.manual_seed(0)
     torch.compiler.reset()
     model = kind(device)
-    run, optimizer = (
-        torch.compile(model, fullgraph=True, backend=backend) if backend else model,
-        optimizer(model.parameters()),
-    )
+    forward = torch.compile(model, fullgraph=True, backend=backend) if backend else model
+    optimizer = optimizer(model.parameters())
+
+    def run(*batches, **options):
+        return forward(*map(model.moved, batches), **options)
+
     results = []
     for _ in range(2):
         results.append(scenario(model, run, optimizer))
@@ -308,7 +313,7 @@ def test_a_lazy_gradient_reads_as_its_dense_tensor(device, tmp_path):
     ):
         torch.testing.assert_close(read(gradient), read(dense), equal_nan=True)
     assert gradient.is_lazy
-    assert (gradient.cpu().numpy() == dense.cpu().numpy()).all()
+    assert (gradient.numpy(force=True) == dense.numpy(force=True)).all()
 
 
 def test_looking_at_a_gradient_does_not_change_which_rows_move(device):

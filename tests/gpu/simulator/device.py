@@ -139,7 +139,8 @@ def _adopt(tensor, index):
     """The device tensor that takes over a new CPU tensor's memory."""
     if tensor.is_sparse:
         return _sparse_like(tensor, partial(_adopt, index=index))
-    capsule = torch._C._to_dlpack(tensor)
+    owns_memory = tensor.untyped_storage().resizable()  # or it is a view of an alias
+    capsule = torch._C._to_dlpack(tensor if owns_memory else tensor.clone())
     (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = _EXTERNAL_DEVICE, index
     adopted = torch._C._from_dlpack(capsule)
     _register(adopted.untyped_storage())
@@ -270,6 +271,15 @@ def _written(op, args, kwargs):
     return _tensors([given.get(each.name) for each in op._schema.arguments if each.is_write])
 
 
+def _returns_arguments(op):
+    return all(each.alias_info for each in op._schema.returns)
+
+
+def _returned(op, written):
+    results = tuple(written[: len(op._schema.returns)])
+    return results[0] if len(results) == 1 else results or None
+
+
 def _common_device(op, args, kwargs, written):
     """Raises as CUDA does for tensors of several devices, and for the CPU's generator."""
     checked = _tensors(args[0], args[2:]) if op._opname in _INDEXING else _tensors(args, [*kwargs.values()])
@@ -310,8 +320,8 @@ def _compute(op, *args, **kwargs):
     for each in written:
         if id(each) in replaced:
             _become(each, _adopt(replaced[id(each)], index))
-    if written and op._schema.returns and op._schema.returns[0].alias_info:
-        return written[0] if len(written) == 1 else tuple(written)
+    if _returns_arguments(op):
+        return _returned(op, written)
     if op._opname.startswith("empty"):
         _spoil(result)
     return _map(partial(_adopt, index=index), result)
@@ -321,10 +331,10 @@ def _record(op, args, kwargs, written, index):
     """Allocates the operator's results, and leaves it to the graph to fill them."""
     tensors = [each for each in _tensors(args, [*kwargs.values()]) if not each.is_cpu]
     shapes = _call(op, lambda each: torch.empty_like(each, device="meta"), args, kwargs, "meta")
-    if written:
+    if _returns_arguments(op):
         for each, like in zip(written, _tensors(shapes), strict=False):
             each.resize_(like.shape)
-        result, outputs = (written[0] if len(written) == 1 else tuple(written)) if op._schema.returns else None, []
+        result, outputs = _returned(op, written), []
     else:
         result = _map(lambda like: torch.empty_like(like, device=torch.device(NAME, index)), shapes)
         outputs = _tensors(result)
