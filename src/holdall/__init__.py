@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from holdall import models, optim
+    from holdall import distributed, models, optim
     from holdall.capture import compile
     from holdall.errors import HoldallError
     from holdall.graph.stored import load
@@ -46,6 +46,7 @@ __all__ = [
     "collate",
     "compile",
     "convert",
+    "distributed",
     "load",
     "models",
     "optim",
@@ -53,7 +54,7 @@ __all__ = [
     "synchronize",
 ]
 
-_PACKAGES = ("models", "optim")
+_PACKAGES = ("distributed", "models", "optim")
 _HOMES = {  # any other name is in `nn`
     "HoldallError": "errors",
     "load": "graph.stored",

@@ -18,6 +18,10 @@ class IdError(HoldallError, IndexError):
     """An id lies outside its table."""
 
 
+class RankError(HoldallError, RuntimeError):
+    """Another process of a sharded job has failed, has gone silent, or is doing something else."""
+
+
 class MissingKeyError(HoldallError, KeyError):
     """A feature was asked for by a name that is not there."""
 

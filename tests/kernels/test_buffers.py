@@ -1,18 +1,18 @@
 import torch
 
 from holdall.kernels.cpu.buffers import POOLED, borrow
-from holdall.nn.cpu.memory import batch_buffer
+from holdall.nn.cpu.memory import empty
 
 
 def test_memory_is_lent_again_only_once_every_view_of_it_has_gone():
     shape = POOLED.start + 12345, 3
-    first = batch_buffer(shape, torch.float32)
+    first = empty(shape, torch.float32)
     address, view = first.data_ptr(), first[5:].numpy()
     del first
-    second = batch_buffer(shape, torch.float32)
+    second = empty(shape, torch.float32)
     assert second.data_ptr() != address
     del view
-    assert batch_buffer(shape, torch.float32).data_ptr() == address
+    assert empty(shape, torch.float32).data_ptr() == address
 
 
 def test_blocks_are_aligned_and_of_the_size_asked():

@@ -20,6 +20,7 @@ from holdall.graph.ir import Graph, Input, TensorType
 from holdall.graph.ops import CheckOffsets
 from holdall.graph.signature import Derived, Signature
 from holdall.graph.sizing import Sizing
+from holdall.nn.table import require_whole
 
 _FREEDOMS = [Freedom(small, lengths) for small in ("raised", "as given", "held") for lengths in (True, False)]
 
@@ -35,6 +36,8 @@ def compile(
     """
     if calibration is not None and dense != "int8":
         raise InputError(f"calibration is for dense='int8'; with dense={dense!r} it would do nothing")
+    if isinstance(model, torch.nn.Module):
+        require_whole(model, "compiled")
     given = [example_inputs, *(() if calibration is None else calibration)]
     examples = [dict(each) if isinstance(each, Mapping) else each if type(each) is tuple else (each,) for each in given]
     calls: list[Call] = [((), each) if isinstance(each, dict) else (each, {}) for each in examples]

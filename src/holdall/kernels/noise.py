@@ -1,19 +1,30 @@
 """Randomness as a function of position, so that neither threads nor shards can change it."""
 
 from hashlib import blake2b
+from typing import NamedTuple
 
 from holdall.kernels.formula import Expr
 from holdall.scalars import f32, u32, u64
 
+_ROW_STEP = 0x9E3779B97F4A7C15
 
-def stream(seed: int, table: str, step: int) -> int:
-    """The 64-bit key of one table's noise in one step. Step 0 is its first values."""
-    return int.from_bytes(blake2b(f"{seed}:{step}:{table}".encode(), digest_size=8).digest(), "little")
+
+class Stream(NamedTuple):
+    """The noise of a tensor: that of its element (row, column) is `bits(key, row, first_column + column)`."""
+
+    key: int  # of 64 bits
+    first_column: int
+
+
+def stream(seed: int, table: str, step: int, first_row: int = 0, first_column: int = 0) -> Stream:
+    """Of a table, or of its block that starts there, in one step. Step 0 is its first values."""
+    key = int.from_bytes(blake2b(f"{seed}:{step}:{table}".encode(), digest_size=8).digest(), "little")
+    return Stream((key + first_row * _ROW_STEP) % 2**64, first_column)
 
 
 def bits(key: Expr, row: Expr, column: Expr) -> Expr:
     """32 random bits. The row gets a full 64-bit mix, as in SplitMix64; its columns get a cheaper one, in vectors."""
-    wide = key + row.to(u64) * 0x9E3779B97F4A7C15
+    wide = key + row.to(u64) * _ROW_STEP
     wide = (wide ^ wide >> 30) * 0xBF58476D1CE4E5B9
     wide = (wide ^ wide >> 27) * 0x94D049BB133111EB
     wide = wide ^ wide >> 31

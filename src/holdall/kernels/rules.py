@@ -83,6 +83,11 @@ def lars(w: Expr, g: Expr, state: State, lr: Expr, momentum: Expr, eta: Expr, we
     return w - state.per_element("momentum_buffer", lambda old: momentum * old + rate * (g + weight_decay * w))
 
 
+def assign(w: Expr, g: Expr, state: State) -> Expr:
+    """For rows that have been worked out elsewhere, and are given in the gradient's place."""
+    return g
+
+
 def _adam_direction(
     g: Expr, state: State, beta1: Expr, beta2: Expr, eps: Expr, t: Expr, row_wise: bool, amsgrad: bool
 ) -> Expr:

@@ -1,6 +1,6 @@
 """TorchRec's collections: tables that read the features of a `KeyedJaggedTensor` by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,23 @@ from holdall.nn.configured import OutOfRange, TableSet, build_tables, output_nam
 from holdall.nn.plan import Batch, Feature
 
 
-class EmbeddingBagCollection(TableSet):
+class Collection(TableSet):
+    """Tables that read a `KeyedJaggedTensor`."""
+
+    _across_ranks: Callable[["Collection", Any], tuple[KeyedJaggedTensor, Batch, Tensor]] | None = None  # if sharded
+
+    def _bags(self, features: KeyedJaggedTensor) -> Batch:
+        raise NotImplementedError
+
+    def _read(self, features: Any) -> tuple[KeyedJaggedTensor, Batch, Tensor]:
+        """The batch as ours, its bags, and their vectors."""
+        if self._across_ranks is not None:
+            return self._across_ranks(self, features)
+        batch = self._bags(features := as_batch(features))
+        return features, batch, self._look_up(features.keys(), batch)
+
+
+class EmbeddingBagCollection(Collection):
     """Pools each feature's bags in one launch, giving `[batch, Σ width]`, ordered by table and then by feature.
 
     Sample weights count only if `is_weighted`. An id outside its table raises, unless `out_of_range="skip"`.
@@ -51,16 +67,16 @@ class EmbeddingBagCollection(TableSet):
         return self._is_weighted
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        features = _ours(features)
+        features, batch, vectors = self._read(features)
+        pooled = vectors if batch.bags_per_key is None else self._one_row_a_sample(vectors, features)
+        return KeyedTensor._unchecked(self._names, self._widths, pooled)
+
+    def _bags(self, features: KeyedJaggedTensor) -> Batch:
         ids, offsets, sample_weights = features.values(), features.offsets(), None
         if self._is_weighted and (sample_weights := features.weights_or_none()) is None:
             raise InputError("the collection is_weighted, but the batch has no weights")
-        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
-            flat = self._look_up(features.keys(), Batch(ids, offsets, sample_weights, features.stride_per_key()))
-            pooled = self._one_row_a_sample(flat, features)
-        else:
-            pooled = self._look_up(features.keys(), Batch(ids, offsets, sample_weights))
-        return KeyedTensor._unchecked(self._names, self._widths, pooled)
+        ragged = features.variable_stride_per_key() or features.inverse_indices_or_none() is not None
+        return Batch(ids, offsets, sample_weights, features.stride_per_key() if ragged else None)
 
     def _one_row_a_sample(self, flat: Tensor, features: KeyedJaggedTensor) -> Tensor:
         bags = dict(zip(features.keys(), features.stride_per_key(), strict=True))
@@ -78,7 +94,7 @@ class EmbeddingBagCollection(TableSet):
         return torch.cat([part.index_select(0, rows[key]) for key, part in zip(self._keys, parts, strict=True)], dim=1)
 
 
-class EmbeddingCollection(TableSet):
+class EmbeddingCollection(Collection):
     """Looks up each feature's ids in one launch, without pooling. Tables may differ in width.
 
     With `need_indices`, each result's `weights()` are its ids. Under `out_of_range="skip"` a bad id reads as zeros.
@@ -117,9 +133,8 @@ class EmbeddingCollection(TableSet):
         return [[next(names) for _ in config.feature_names] for config in self._configs]
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        features = _ours(features)
-        keys, ids, counts = features.keys(), features.values(), deferred.ids_per_key(features)
-        flat = self._look_up(keys, Batch.of_sequences(ids, counts))
+        features, batch, flat = self._read(features)
+        keys, ids, counts = features.keys(), batch.ids, batch.bags_per_key or ()
         places = [keys.index(key) for key in self._keys]
         vectors = _unflatten(flat, [counts[place] for place in places], self._widths)
         lengths = features.lengths().split_with_sizes(features.stride_per_key())
@@ -128,6 +143,9 @@ class EmbeddingCollection(TableSet):
             name: JaggedTensor(values, indices[place], lengths[place])
             for name, values, place in zip(self._names, vectors, places, strict=True)
         }
+
+    def _bags(self, features: KeyedJaggedTensor) -> Batch:
+        return Batch.of_sequences(features.values(), deferred.ids_per_key(features))
 
 
 def _unflatten(flat: Tensor, counts: Sequence[int], widths: Sequence[int]) -> list[Tensor]:
@@ -139,7 +157,7 @@ def _unflatten(flat: Tensor, counts: Sequence[int], widths: Sequence[int]) -> li
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _ours(features: Any) -> KeyedJaggedTensor:
+def as_batch(features: Any) -> KeyedJaggedTensor:
     """Our batch, from itself or from TorchRec's."""
     if isinstance(features, KeyedJaggedTensor):
         return features

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from holdall.errors import InputError
+from holdall.kernels import noise
 from holdall.nn.config import TRAINABLE, DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType, member
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.lookup import lookup
 from holdall.nn.plan import FLOAT_DTYPES, Batch, Feature, Recipe
-from holdall.nn.storage import allocate, fill_uniformly
+from holdall.nn.shard import origin
+from holdall.nn.storage import CPU, allocate, fill_uniformly
 from holdall.nn.table import Table
 from holdall.nn.tracing import is_exporting
 
@@ -38,12 +40,25 @@ class Configured(Table):
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
-        config = self.config
-        if config.init_fn is None:
-            fill_uniformly(self.weight, config.name, config.get_weight_init_min(), config.get_weight_init_max())
-        elif not self.weight.is_meta:
+        """One number from torch's CPU generator seeds the table. If it is sharded, that is rank 0's."""
+        config, shard, weight = self.config, self._shard, self.weight
+        if weight.is_meta:
+            return
+        if config.init_fn is not None and shard is None:
             with torch.no_grad():
-                config.init_fn(self.weight)
+                config.init_fn(weight)
+            return
+        seed = int(torch.randint(2**62, (), device=CPU))
+        seed = seed if shard is None else shard.peers.agree("seeding a table", seed)
+        if config.init_fn is None:
+            stream = noise.stream(seed, config.name, 0, *origin(shard))
+            fill_uniformly(weight, config.name, stream, config.get_weight_init_min(), config.get_weight_init_max())
+        elif shard is not None and weight.numel():  # nothing says how it goes by position, so it gets the whole table
+            whole = weight if weight.shape == shard.shape else weight.new_empty(shard.shape)
+            with torch.no_grad(), torch.random.fork_rng(devices=[] if weight.is_cpu else [weight.device]):
+                torch.manual_seed(seed)
+                config.init_fn(whole)
+                weight.copy_(shard.block.of(whole))
 
 
 class ConfiguredEmbedding(Configured, Embedding):
@@ -169,7 +184,10 @@ class TableSet(nn.Module):
 
     def _look_up(self, keys: Sequence[str], batch: Batch, recipe: str | None = None) -> Tensor:
         vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
+        self._count(skipped)
+        return vectors
+
+    def _count(self, skipped: Tensor | None) -> None:
         if self._skips and skipped is not None and not skipped.is_meta and not is_exporting():
             self._count_on(skipped.device)
             self._skipped += skipped.view(-1, len(self._names)).sum(0)
-        return vectors

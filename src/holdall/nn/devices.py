@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from holdall.errors import InputError
+from holdall.kernels.noise import Stream
 from holdall.kernels.rows import RowFormat
 
 if TYPE_CHECKING:
@@ -38,10 +39,14 @@ class Backend(Protocol):
     def sample_weight_gradient(self, plan: "Plan", tables: list[Tensor], batch: "Batch", gradient: Tensor) -> Tensor:
         """From the gradient of `forward`'s output, that of the sample weights, in f32."""
 
-    def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """A contiguous one, that lives for about a step."""
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A tensor that lives for about a step."""
 
-    def keep_gradient(self, plan: "Plan", batch: "Batch", gradient: Tensor) -> "KeptGradient": ...
+    def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A contiguous one, likewise."""
+
+    def keep_gradient(self, plan: "Plan", batch: "Batch", gradient: Tensor, private: bool) -> "KeptGradient":
+        """A `private` one is contiguous, and nothing else will write to it."""
 
     def norms(self, gradients: Sequence["RowGradient"]) -> Tensor:
         """The L2 norm of each in f64, with repeated rows added up first."""
@@ -52,7 +57,7 @@ class Backend(Protocol):
     def prepare(self, updates: Sequence["Update"]) -> Callable[[], None]:
         """Do all that can fail, and give the function that writes the tables. They must not overlap."""
 
-    def fill_uniformly(self, table: Tensor, key: int, low: float, high: float) -> None: ...
+    def fill_uniformly(self, table: Tensor, noise: Stream, low: float, high: float) -> None: ...
 
     def quantize(self, table: Tensor, rows: Tensor, format: RowFormat) -> Survey: ...
 

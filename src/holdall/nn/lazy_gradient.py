@@ -48,6 +48,11 @@ class LazyGradient(Tensor):
         gradient._contents = contents or _Contents(rows)
         return gradient
 
+    @staticmethod
+    def around(rows: RowGradient, dense: Tensor) -> "LazyGradient":
+        """One that has turned into that dense tensor."""
+        return LazyGradient.of(rows, dense.dtype, _Contents(rows, dense.detach()))
+
     @property
     def is_lazy(self) -> bool:
         return self._contents.dense is None
@@ -88,8 +93,7 @@ class LazyGradient(Tensor):
         elif value.shape != self.shape:
             raise RuntimeError(f"a gradient of the shape {tuple(self.shape)} cannot become {tuple(value.shape)}")
         else:
-            rows = self._contents.rows.to(value.device)
-            shell = LazyGradient.of(rows, value.dtype, _Contents(rows, value.detach()))
+            shell = LazyGradient.around(self._contents.rows.to(value.device), value)
         Tensor.data.__set__(self, shell)  # type: ignore[attr-defined]
         self._contents = shell._contents
 
@@ -130,6 +134,10 @@ def _dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
+def as_rows(gradient: Tensor) -> RowGradient:
+    return gradient.row_gradient() if isinstance(gradient, LazyGradient) else RowGradient.of_tensor(gradient)
+
+
 def as_tensor(rows: RowGradient, dtype: torch.dtype, *, sparse: bool) -> Tensor:
     """What a backward pass hands autograd for a table."""
     return rows.to_sparse(dtype) if sparse else LazyGradient.of(rows, dtype)
@@ -167,9 +175,28 @@ def _scale(gradient: Tensor, factor: object) -> float | Tensor | None:
     return _number(factor)
 
 
-def _norms(gradients: Sequence[Any]) -> Tensor:
-    """Of lazy gradients on one device."""
-    return devices.backend(gradients[0].device).norms([each._contents.rows for each in gradients])
+def _is_block(tensor: object) -> bool:
+    return isinstance(tensor, LazyGradient) and tensor._contents.rows.peers is not None
+
+
+def _norms(gradients: Sequence[LazyGradient], order: float = 2) -> Tensor:
+    """In f64, of gradients on one device. That of a sharded table is the whole table's, and takes every rank."""
+    rows, device = [each._contents.rows for each in gradients], gradients[0].device
+    if order == 2 and _lazy(*gradients):
+        norms = devices.backend(device).norms(rows)
+    else:
+        norms = torch.stack([torch.linalg.vector_norm(_values(each), order, dtype=torch.float64) for each in gradients])
+    if peers := next((each.peers for each in rows if each.peers), None):
+        of_ranks = peers.gather("taking the norm of gradients", norms)
+        whole = torch.linalg.vector_norm(of_ranks, order or 1, dim=0)  # order 0 is a count
+        norms = torch.where(torch.tensor([*map(_is_block, gradients)], device=device), whole, norms)
+    return norms
+
+
+def _values(gradient: LazyGradient) -> Tensor:
+    """Those that may not be zero, and a zero for the rest."""
+    rows, dense = gradient._contents.rows, gradient._contents.dense
+    return torch.constant_pad_nd((rows.distinct_rows()[1] if dense is None else dense).flatten(), (0, 1))
 
 
 def _has_dimensions(factor: object) -> bool:
@@ -274,19 +301,17 @@ def _neg(self: LazyGradient) -> Any:
 
 @_form_of(aten.linalg_vector_norm.default)
 def _norm(self: LazyGradient, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    if not self.is_lazy or order < 0 or dim is not None or keepdim:
+    if order < 0 and _is_block(self):
+        raise InputError(f"a sharded table's gradient has no norm of the order {order}")
+    if not (self.is_lazy or _is_block(self)) or order < 0 or dim is not None or keepdim:
         return NotImplemented
-    rows, dtype = self._contents.rows, dtype or self.dtype
-    if order == 2:
-        return _norms([self])[0].to(dtype)
-    values = torch.constant_pad_nd(rows.distinct_rows()[1].flatten(), (0, 1))  # a zero, for the other rows
-    return torch.linalg.vector_norm(values, order).to(dtype)
+    return _norms([self], order)[0].to(dtype or self.dtype)
 
 
 @_form_of(aten._foreach_norm.Scalar)
-def _norm_each(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
-    lazy = [each for each in tensors if _lazy(each) and each.device == tensors[0].device and order == 2]
-    norms = dict(zip(map(id, lazy), _norms(lazy).unbind(), strict=True)) if lazy else {}
+def _norm_each(tensors: list[Any], order: float = 2, dtype: Any = None) -> list[Tensor]:
+    ours = [each for each in tensors if (_lazy(each) or _is_block(each)) and each.device == tensors[0].device]
+    norms = dict(zip(map(id, ours), _norms(ours, order).unbind(), strict=True)) if ours and order >= 0 else {}
     return [
         norms[id(each)].to(dtype or each.dtype)
         if id(each) in norms
@@ -315,11 +340,8 @@ def _div_each_(tensors: list[Tensor], divisor: Any) -> None:
 
 @_form_of(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale_each_(tensors: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    dense = [
-        tensor._turn_dense() if isinstance(tensor, LazyGradient) else tensor for tensor in tensors if not _lazy(tensor)
-    ]
-    if dense:
-        torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inverse_scale)
-    if lazy := [*filter(_lazy, tensors)]:
-        found_inf.masked_fill_(~_norms(lazy).isfinite().all(), 1.0)
-        _mul_each_(lazy, inverse_scale)
+    if plain := [each for each in tensors if not isinstance(each, LazyGradient)]:
+        torch._amp_foreach_non_finite_check_and_unscale_(plain, found_inf, inverse_scale)
+    if ours := [each for each in tensors if isinstance(each, LazyGradient)]:
+        found_inf.masked_fill_(~_norms(ours).isfinite().all(), 1.0)
+        _mul_each_(ours, inverse_scale)

@@ -23,7 +23,7 @@ from holdall.nn.quantized import (
     QuantizedEmbedding,
     QuantizedEmbeddingBag,
 )
-from holdall.nn.table import Table
+from holdall.nn.table import Table, require_whole
 
 _DATA_TYPES = {
     "int8": DataType.INT8, "int4": DataType.INT4, "int2": DataType.INT2, "fp8": DataType.NFP8, "fp16": DataType.FP16,
@@ -46,6 +46,7 @@ def quantize(model: Model, format: str | Mapping[str, str]) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"quantize takes a torch module, not {type(model).__name__}")
+    require_whole(model, "quantized")
     chosen = _choose(model, format)
     # The copy is made with weights that have no memory, so the float tables are only ever read.
     memo: dict[int, Any] = {

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from holdall.errors import IdError
+from holdall.kernels.noise import Stream
 from holdall.kernels.rows import NO_PADDING
 from holdall.kernels.rules import Rule
 from holdall.nn.devices import backend
 from holdall.nn.plan import Batch, Plan
+from holdall.nn.shard import Peers
 
 KEPT_LOOKUPS = 32  # more would hold more batches in memory; fewer would sum the same rows more often
 
@@ -60,6 +62,7 @@ class RowGradient(NamedTuple):
     device: torch.device
     shares: tuple[Share, ...] = ()
     summed: bool = False  # whether some of the lookups' output gradients have been added up already
+    peers: Peers | None = None  # if the tensor is a block of a larger one, the ranks that have the rest
 
     @classmethod
     def of_tensor(cls, gradient: Tensor, touched: Tensor | None = None) -> Self:
@@ -130,7 +133,7 @@ class Update(NamedTuple):
     gradient: RowGradient
     rule: Rule
     constants: "array[float]"  # of the rule, in f32
-    noise: int | None  # its key, if rows are to be rounded at random
+    noise: Stream | None  # if rows are to be rounded at random
 
 
 class KeptGradient(NamedTuple):
@@ -149,8 +152,9 @@ def private_copy(batch: Batch) -> Batch:
 
 
 def table_gradients(
-    plan: Plan, shapes: Sequence[Sequence[int]], batch: Batch, gradient: Tensor, winners: Tensor | None
-) -> list[RowGradient]:
+    plan: Plan, shapes: Sequence[Sequence[int]], batch: Batch, gradient: Tensor, winners: Tensor | None,
+    *, scale: float = 1.0, private: bool = False,
+) -> list[RowGradient]:  # fmt: skip
     """Each table's gradient, from the `private_copy` of a batch that was looked up and the output's gradient."""
     (ids, offsets, sample_weights, bags_per_key), device = batch, gradient.device
     if plan.recipe.scale_gradient_by_frequency:
@@ -158,19 +162,26 @@ def table_gradients(
         counts = torch.searchsorted(rising, ids, right=True) - torch.searchsorted(rising, ids)
         sample_weights = ((1 if sample_weights is None else sample_weights) / counts).float()
     # A copy, because autograd may hand this memory to others too, such as a `.grad` that is then clipped in place.
-    kept, ids_per_key, errors = backend(device).keep_gradient(plan, batch, gradient)
+    kept, ids_per_key, errors = backend(device).keep_gradient(plan, batch, gradient, private)
 
     widths = [shapes[feature.table][1] for feature in plan.features]
-    places, rest = plan.places(widths, bags_per_key, samples=len(gradient)), (1.0, gcd(*widths), errors)
+    places, rest = plan.places(widths, bags_per_key, samples=len(gradient)), (scale, gcd(*widths), errors)
     shares: list[list[Share]] = [[] for _ in shapes]
     for feature, key, (first_bag, bags, at, out_stride) in zip(plan.features, plan.key_numbers, places, strict=True):
         read = first_bag, bags, ids_per_key[key], feature.padding, feature.pooling == "mean"
         stride = out_stride if bags_per_key is not None else kept.shape[1]
         share = Share(ids, offsets, sample_weights, *read, kept, at, stride, *rest)
-        if winners is not None:  # of an EmbeddingBag, whose one feature has all the ids
-            # Each element's gradient goes to the id that won it; those of empty bags go to a spare last row.
-            by_id = kept.new_zeros(len(ids) + 1, widths[0])
-            by_id.scatter_(0, torch.where(winners < 0, len(ids), winners).long(), share.matrix(widths[0]))
-            share = Share.of_rows(ids, by_id[:-1], feature.padding)._replace(errors=errors)
+        if winners is not None:
+            width = shapes[feature.table][1]
+            share = _to_winners(share, width, winners.view(-1)[at:].as_strided((bags, width), (out_stride, 1)))
         shares[feature.table].append(share)
     return [RowGradient(rows, width, device, tuple(own)) for (rows, width), own in zip(shapes, shares, strict=True)]
+
+
+def _to_winners(share: Share, width: int, winners: Tensor) -> Share:
+    """Each element's gradient goes to the id that won it; those of empty bags go to a spare last row."""
+    ids, (start, stop) = share.ids, (share.offsets[share.first_bag + bag] for bag in (0, share.bags))
+    by_id, positions = share.gradient.new_zeros(len(ids) + 1, width), torch.arange(len(ids), device=ids.device)
+    by_id.scatter_(0, torch.where(winners < 0, len(ids), winners).long(), share.matrix(width))
+    own = torch.where((start <= positions) & (positions < stop), ids, -1)  # the others' name no row
+    return Share.of_rows(own, by_id[:-1], share.padding)._replace(errors=share.errors)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.types import Device
 
 from holdall.errors import InputError
-from holdall.kernels import noise
+from holdall.kernels.noise import Stream
 from holdall.kernels.rows import BF16, FP16, FP32
 from holdall.nn.devices import backend
 
@@ -51,15 +51,14 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def fill_uniformly(table: Tensor, name: str, low: float, high: float) -> None:
-    """One number from torch's CPU generator seeds the table; each value then depends on its position alone."""
-    if table.is_meta:
+def fill_uniformly(table: Tensor, name: str, stream: Stream, low: float, high: float) -> None:
+    """Each value depends on the stream and its position alone."""
+    if not table.numel():
         return
-    seed = int(torch.randint(2**62, (), device=CPU))
     in_place = table.is_contiguous() and table.dtype in ROW_FORMATS
     values = table if in_place else table.new_empty(table.shape, dtype=torch.float32)
     address(values, "table", name)
-    backend(table.device).fill_uniformly(values, noise.stream(seed, name, step=0), low, high)
+    backend(table.device).fill_uniformly(values, stream, low, high)
     if in_place:
         torch.autograd.graph.increment_version(table)
     else:

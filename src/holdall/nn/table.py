@@ -7,10 +7,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from holdall.errors import InputError
 from holdall.nn import deferred
 from holdall.nn.anchor import Anchor
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.plan import FLOAT_DTYPES
+from holdall.nn.shard import SHARD_MARK, Shard
 from holdall.nn.tracing import at_trace_time, is_exporting
 
 _MARK = "_holdall_table"
@@ -21,6 +23,7 @@ class Table(nn.Module):
 
     weight: Tensor
     _anchor: Anchor | None
+    _shard: Shard | None = None
     _rows_key = "weight"  # the parameter that a lookup reads
     table_name = "weight"  # in messages, and in the seed of its noise
 
@@ -29,6 +32,8 @@ class Table(nn.Module):
         self._adopt_weight()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if self._shard is not None:
+            raise InputError(f"table {self.table_name!r} is sharded, so its weight cannot be replaced: copy into it")
         super().register_parameter(name, param)
         self._adopt_weight()
 
@@ -38,15 +43,19 @@ class Table(nn.Module):
         self._adopt_weight()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._anchor = None  # loading may swap the tensor too
-        nn.Module._load_from_state_dict(self, *args, **kwargs)
+        if self._shard is not None and (key := f"{prefix}weight") in state_dict:
+            state_dict = {**state_dict, key: self._shard.part(state_dict[key], key)}
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
         self._adopt_weight()
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if not torch.compiler.is_compiling() and not weights_of([self])[0].is_cpu:
             deferred.synchronize()  # a checkpoint must not hide that its last steps were left out
-        nn.Module._save_to_state_dict(self, *args, **kwargs)
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+        if self._shard is not None and not keep_vars:
+            destination[f"{prefix}weight"] = self._shard.whole(destination[f"{prefix}weight"])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**nn.Module.__getstate__(self), "_anchor": None}
@@ -60,6 +69,8 @@ class Table(nn.Module):
         self._anchor = None
         if (weight := self._parameters.get("weight")) is not None:
             setattr(weight, _MARK, self.table_name)
+            if self._shard is not None:
+                setattr(weight, SHARD_MARK, self._shard)
             if _anchoring:
                 self._ensure_anchor()
 
@@ -78,6 +89,13 @@ def table_name(parameter: Tensor) -> str | None:
     if (name := getattr(parameter, _MARK, None)) is None and isinstance(parameter.grad, LazyGradient):
         setattr(parameter, _MARK, name := Table.table_name)
     return name
+
+
+def require_whole(model: nn.Module, done: str) -> None:
+    if any(isinstance(module, Table) and module._shard for module in model.modules()):
+        raise InputError(
+            f"a sharded model cannot be {done}: holdall.distributed.save it, and load that into one that is not sharded"
+        )
 
 
 def weights_of(tables: Iterable[Table]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from holdall.errors import InputError
 from holdall.kernels.formula import Extent
 from holdall.kernels.rules import Rule, StateVariable, trace
 from holdall.nn import deferred
+from holdall.nn.shard import shard_of
 from holdall.nn.storage import allocate
 from holdall.nn.table import table_name
 from holdall.nn.tracing import untraced
@@ -34,6 +35,8 @@ class Options(TypedDict, total=False):
 
 
 class FusedOptimizer(torch.optim.Optimizer):
+    _agreed = 0  # groups whose seed is rank 0's
+
     def __init__(self, params: ParamsT, options: Options, **hyperparameters: Any) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {min(unknown)!r}")
@@ -86,6 +89,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(self, *, tables_only: bool) -> list[Step]:
         """All that can fail comes before the first write."""
         steps = [step for group in self.param_groups for step in self._steps(group, tables_only)]
+        self._agree_on_seeds(steps)
         if len(places := {step.parameter.device for step in steps}) > 1:
             deferred.synchronize()  # bad input halts only the device that met it
         if (scale := getattr(self, "grad_scale", None)) is not None:
@@ -99,6 +103,15 @@ class FusedOptimizer(torch.optim.Optimizer):
                 dense.update(step, halted)
             step.state["step"] = step.settings.number
         return steps
+
+    def _agree_on_seeds(self, steps: list[Step]) -> None:
+        """Or replicas would round differently, and drift apart."""
+        if self._agreed < len(self.param_groups) and (
+            shard := next((each.shard for each in steps if each.shard), None)
+        ):
+            for group in self.param_groups:
+                group["seed"] = shard.peers.agree("seeding an optimizer", group["seed"])
+            self._agreed = len(self.param_groups)
 
     def _steps(self, group: Group, tables_only: bool) -> Iterable[Step]:
         rule, hyperparameters = self._settings(group)
@@ -117,7 +130,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     group, rule if table is None else table_rule, hyperparameters, kind[1]
                 )
             variables = [_state_tensor(parameter, table, state, each, group) for each in settings.trace.state]
-            yield Step(parameter, gradient, table, settings, state, variables)
+            yield Step(parameter, gradient, table, shard_of(parameter), settings, state, variables)
 
     def _settings(self, group: Group) -> tuple[Rule, dict[str, float]]:
         """The group's rule and hyperparameters. Schedulers and users change them at will, so each step looks anew."""
@@ -128,6 +141,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         rule = self._formula(group)
         return Rule(rule.formula, rule.switches | {"maximize"}) if group["maximize"] else rule, numbers
 
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, but the state of a sharded table is a `DTensor`, as its weight is in the model's."""
+
+        def make_whole(optimizer: object, packed: dict[str, Any]) -> None:
+            for number, parameter in zip(_members(packed["param_groups"]), _members(self.param_groups), strict=True):
+                if (shard := shard_of(parameter)) and (state := packed["state"].get(number)):
+                    packed["state"][number] = state | {
+                        name: shard.whole(each) for name, each in _tensors(state).items()
+                    }
+
+        with self.register_state_dict_post_hook(make_whole, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but state is copied, and stays f32 where torch would round it to the parameter's dtype."""
         loaded: dict[Any, Group] = {}  # by the checkpoint's numbers for the parameters
@@ -136,15 +162,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             for group in given["param_groups"]:
                 needed = {variable.name for variable in trace(self._settings(self.defaults | group)[0]).state}
                 for number in group["params"]:
-                    state = given["state"].get(number, {})
-                    loaded[number] = {
-                        name: each for name, each in state.items() if isinstance(each, Tensor) and name != "step"
-                    }
+                    loaded[number] = _tensors(given["state"].get(number, {}))
                     if loaded[number] and needed - loaded[number].keys():
                         raise InputError(
                             f"the checkpoint has the state {[*loaded[number]]}, "
                             f"but {type(self).__name__} needs {sorted(needed)}"
                         )
+            for tensors, parameter in zip(loaded.values(), _members(self.param_groups), strict=False):
+                if shard := shard_of(parameter):
+                    tensors |= {name: shard.part(each, f"the state {name!r}") for name, each in tensors.items()}
 
         def restore(optimizer: object) -> None:
             for tensors, parameter in zip(loaded.values(), _members(self.param_groups), strict=True):
@@ -229,6 +255,10 @@ def _new_state(shape: torch.Size, parameter: Tensor) -> Tensor:
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:
     return torch.float64 if parameter.dtype is torch.float64 else torch.float32
+
+
+def _tensors(state: Group) -> dict[str, Tensor]:
+    return {name: each for name, each in state.items() if isinstance(each, Tensor) and name != "step"}
 
 
 def _members(groups: list[Group]) -> Iterable[Any]:

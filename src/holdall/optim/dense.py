@@ -9,7 +9,7 @@ from torch import Tensor
 from holdall.kernels.formula import OPERATORS, Expr, Operators, evaluate
 from holdall.optim.step import Step
 
-_ON_TENSORS: Operators = {
+ON_TENSORS: Operators = {
     **OPERATORS,
     "sqrt": torch.sqrt,
     "minimum": torch.clamp_max,
@@ -32,7 +32,7 @@ def update(step: Step, halted: Tensor | None) -> None:
         **{variable.old: tensor for variable, tensor in zip(rule.state, step.variables, strict=True)},
     }
     results: list[Tensor] = [
-        evaluate(node, known, _ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))
+        evaluate(node, known, ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))
     ]
     targets = [step.parameter, *step.variables]
     if halted is not None:

@@ -19,10 +19,16 @@ def claim(parameters: Iterable[Tensor], update: Update | None) -> None:
         hooks = table._post_accumulate_grad_hooks or {}
         for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
             del hooks[key]
-        if update is not None and table.is_floating_point():
-            trains = table.requires_grad
-            table.requires_grad_(True).register_post_accumulate_grad_hook(_Hook(update))  # it may thaw later
-            table.requires_grad_(trains)
+        if update is not None:
+            after_gradient(table, _Hook(update))
+
+
+def after_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """`register_post_accumulate_grad_hook`, also for a frozen parameter, which may thaw later."""
+    if parameter.is_floating_point() or parameter.is_complex():
+        trains = parameter.requires_grad
+        parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+        parameter.requires_grad_(trains)
 
 
 class _Hook:
@@ -32,7 +38,7 @@ class _Hook:
     def __call__(self, table: Tensor) -> None:
         # Queued twice over, to come after whatever else this pass queues, such as DistributedDataParallel's average.
         if table_name(table) is not None:
-            _at_end_of_pass(partial(_at_end_of_pass, partial(self._finish, table)))
+            at_end_of_pass(partial(at_end_of_pass, partial(self._finish, table)))
 
     def _finish(self, table: Tensor) -> None:
         """The first table to get here takes all the optimizer's tables along, in one launch."""
@@ -45,5 +51,5 @@ class _Hook:
             self._update()
 
 
-def _at_end_of_pass(callback: Callable[[], Any]) -> None:
+def at_end_of_pass(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)

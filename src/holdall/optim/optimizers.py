@@ -14,6 +14,7 @@ from holdall.errors import InputError
 from holdall.kernels import rules
 from holdall.kernels.formula import Expr
 from holdall.kernels.rules import Rule
+from holdall.nn.lazy_gradient import LazyGradient
 from holdall.optim.base import FusedOptimizer, Group, Options
 
 
@@ -211,6 +212,7 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     entries = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    total = torch.nn.utils.get_total_norm([each for each in entries if each.numel()], norm_type, error_if_nonfinite)
+    entries = [each for each in entries if each.numel() or isinstance(each, LazyGradient)]  # a shard may be empty
+    total = torch.nn.utils.get_total_norm(entries, norm_type, error_if_nonfinite)
     torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach=False)
     return total

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from holdall.kernels.rules import Rule, trace
+from holdall.nn.shard import Shard
 
 
 class Settings:
@@ -21,6 +22,7 @@ class Step(NamedTuple):
     parameter: Tensor
     gradient: Tensor
     table: str | None  # the table's name, if the parameter is one
+    shard: Shard | None
     settings: Settings
     state: dict[str, Any]
     variables: list[Tensor]  # the rule's state variables, in order

@@ -2,32 +2,43 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from holdall.errors import InputError
 from holdall.kernels import noise
+from holdall.kernels.rules import Rule, assign
 from holdall.nn.devices import backend
-from holdall.nn.lazy_gradient import LazyGradient
+from holdall.nn.lazy_gradient import as_rows
 from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient, Update
+from holdall.nn.shard import origin
 from holdall.nn.storage import ROW_FORMATS, address
+from holdall.optim import columns
 from holdall.optim.step import Step
 
 
 def update(steps: Sequence[Step]) -> None:
     """Update every table, or raise and update none."""
+    updates = [*map(_update, steps)]
+    cut = {at: columns.Rows(step, updates[at].gradient) for at, step in enumerate(steps) if columns.needs_peers(step)}
+    if cut:
+        columns.reduce_together([*cut.values()])
+    for at, rows in cut.items():
+        updates[at] = updates[at]._replace(state=(), gradient=rows.finish(), rule=Rule(assign))
+
     by_device: dict[torch.device, list[Update]] = {}
-    for step in steps:
-        by_device.setdefault(step.parameter.device, []).append(_update(step))
+    for each in updates:
+        if each.gradient.rows:
+            by_device.setdefault(each.gradient.device, []).append(each)
     writes = [backend(device).prepare(turn) for device, own in by_device.items() for turn in _turns(own)]
-    for write in writes:
+    for write in writes + [rows.write_state for rows in cut.values()]:
         write()
     torch.autograd.graph.increment_version([step.parameter for step in steps])
 
 
 def _update(step: Step) -> Update:
-    table, gradient, name, settings, _, variables = step
+    table, gradient, name, shard, settings, _, variables = step
     if (format := ROW_FORMATS.get(table.dtype)) is None:
         raise InputError(f"table {name!r} is {table.dtype}; a table must be float32, float16 or bfloat16")
     address(table, "table", name)
@@ -37,9 +48,9 @@ def _update(step: Step) -> Update:
     if table.shape != rows[:2]:
         raise InputError(f"table {name!r} has the shape {[*table.shape]}, but its gradient has {[*rows[:2]]}")
     rounds = format.encode_randomly is not None and settings.group["stochastic_rounding"]
-    key = noise.stream(settings.group["seed"], name or "", settings.number) if rounds else None
+    stream = noise.stream(settings.group["seed"], name or "", settings.number, *origin(shard)) if rounds else None
     state = [address(variable, "the optimizer state of table", name) for variable in variables]
-    return Update(table, state, rows, settings.rule, settings.constants_in_f32, key)
+    return Update(table, state, rows, settings.rule, settings.constants_in_f32, stream)
 
 
 def _turns(updates: list[Update]) -> list[list[Update]]:
@@ -49,12 +60,12 @@ def _turns(updates: list[Update]) -> list[list[Update]]:
     return [updates] if apart else [[each] for each in updates]
 
 
-def _rows(gradient: Any, limit: float | None, name: str | None) -> RowGradient:
-    rows = gradient.row_gradient() if isinstance(gradient, LazyGradient) else RowGradient.of_tensor(gradient)
+def _rows(gradient: Tensor, limit: float | None, name: str | None) -> RowGradient:
+    rows = as_rows(gradient)
     if limit is not None and rows.summed:
         raise InputError(
             f"max_gradient clips before repeated ids are summed, but the gradient of table {name!r} is summed already. "
-            "sparse=True, DistributedDataParallel, other uses of the weight or its .grad, and accumulating more than "
-            f"{KEPT_LOOKUPS} lookups all do that"
+            "sparse=True, DistributedDataParallel, a plan that replicates it, other uses of the weight or its .grad, "
+            f"and accumulating more than {KEPT_LOOKUPS} lookups all do that"
         )
     return rows if limit is None else rows.clamped(limit)

@@ -40,8 +40,12 @@ def publish(draft: BinaryIO, path: Path) -> None:
     os.fsync(draft.fileno())
     draft.close()
     Path(draft.name).replace(path)
-    with _opened(path.parent) as folder, suppress(OSError, ValueError):  # not every file system can
-        os.fsync(folder)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    with _opened(folder) as descriptor, suppress(OSError, ValueError):  # not every file system can
+        os.fsync(descriptor)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A table's first values:  table[row, column] = low + (high - low) · uniform(key, row, column)."""
 
-from holdall.codegen import AddressOf, Builder, Job, Number, Tasks, f32, generated, i64, u64
+from holdall.codegen import AddressOf, Builder, Job, Number, Tasks, f32, generated, i64, u32, u64
 from holdall.kernels import noise
 from holdall.kernels.cpu.emit import apply
 from holdall.kernels.cpu.matrix import Matrix, Span
@@ -15,6 +15,7 @@ class Fill(Job):
     rows = Number(i64)
     width = Number(i64)
     key = Number(u64)
+    first_column = Number(u32)
     low = Number(f32)
     high = Number(f32)
 
@@ -22,11 +23,13 @@ class Fill(Job):
 @generated
 def fill_uniform(k: Builder, format: RowFormat, job: Fill) -> None:
     """The width is an argument here: page faults set the pace, and one kernel then serves every table."""
-    rows, width, key, low, high, lanes = job.rows, job.width, job.key, job.low, job.high, k.target.lanes
+    rows, width, low, high, lanes = job.rows, job.width, job.low, job.high, k.target.lanes
+    key, first_column = job.key, job.first_column
     table, rows_a_task = Matrix(job.table, width, format), TASK_ELEMENTS // width + 1
     with Tasks(k, job).claim((rows + rows_a_task - 1) // rows_a_task) as task:
         with k.loop(task * rows_a_task, rows.minimum((task + 1) * rows_a_task)) as row:
             for start, stop, step in ((0, width & -lanes, lanes), (width & -lanes, width, 1)):
                 with k.loop(start, stop, step) as column:
                     span = Span(column, step)
-                    table[row][span] = low + (high - low) * apply(noise.uniform, key, row, span.columns(k))
+                    columns = span.columns(k) + first_column
+                    table[row][span] = low + (high - low) * apply(noise.uniform, key, row, columns)

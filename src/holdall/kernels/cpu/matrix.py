@@ -90,9 +90,9 @@ class Row:
         else:
             store_packed(self._code(span.start), codes, bits)
 
-    def store_randomly_rounded(self, span: Span, value: Value, key: Value, row: Value) -> None:
+    def store_randomly_rounded(self, span: Span, value: Value, key: Value, row: Value, first_column: Value) -> None:
         if self.format.encode_randomly:
-            bits = apply(noise.bits, key, row, span.columns(value.k))
+            bits = apply(noise.bits, key, row, span.columns(value.k) + first_column)
             self._code(span.start).store(apply(self.format.encode_randomly, value, bits))
         else:
             self[span] = value

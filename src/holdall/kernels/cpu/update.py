@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, generated, u64
+from holdall.codegen import AddressOf, Builder, Number, Record, Value, f32, generated, u32, u64
 from holdall.kernels.cpu.chains import DistinctRows, Workspace
 from holdall.kernels.cpu.emit import emit
 from holdall.kernels.cpu.matrix import Matrix, RowSum, Span, lines, rows_ahead, spans
@@ -15,6 +15,7 @@ class Update(Record):
     weights = AddressOf()
     constants = AddressOf(f32)  # the values of the rule's `constants`
     key = Number(u64)  # of the noise for stochastic rounding
+    first_column = Number(u32)  # likewise
     state0 = AddressOf(f32)  # the rule's state variables, in order
     state1 = AddressOf(f32)
     state2 = AddressOf(f32)
@@ -29,7 +30,7 @@ class Spec(NamedTuple):
 
 @generated
 def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, count: Value, part: Value) -> None:
-    rule, width, key = trace(spec.rule), spec.width, update.key
+    rule, width, key, first_column = trace(spec.rule), spec.width, update.key, update.first_column
     rows = DistinctRows(k, workspace, count, width)
     weights = Matrix(update.weights, width, spec.format)
     constants = {node: update.constants[number] for number, node in enumerate(rule.constants)}
@@ -70,6 +71,6 @@ def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, co
             for variable, matrix in per_element:
                 matrix[row][span] = emit(variable.new, values)
             if spec.stochastic_rounding:
-                weights[row].store_randomly_rounded(span, weight, key, row)
+                weights[row].store_randomly_rounded(span, weight, key, row, first_column)
             else:
                 weights[row][span] = weight

@@ -13,10 +13,10 @@ _uniform = function_of(noise.uniform)
 
 @kernel
 def fill_uniform(
-    table: tl.tensor, size: tl.int64, width: tl.int64, key: tl.uint64, low: tl.tensor, span: tl.tensor,
-    FORMAT: tl.constexpr,
+    table: tl.tensor, size: tl.int64, width: tl.int64, key: tl.uint64, first_column: tl.tensor,
+    low: tl.tensor, span: tl.tensor, FORMAT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One kernel serves every width. Without fused multiply-adds, it gives the CPU's bits."""
     element = tl.program_id(0).to(tl.int64) * NUMBERS_A_PROGRAM + tl.arange(0, NUMBERS_A_PROGRAM)
-    numbers = low + span * _uniform(key.to(tl.uint64), element // width, element % width)
+    numbers = low + span * _uniform(key.to(tl.uint64), element // width, first_column + element % width)
     tl.store(table.to(tl.pointer_type(FORMAT.stored)) + element, FORMAT.encode(numbers), element < size)

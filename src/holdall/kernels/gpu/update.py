@@ -22,6 +22,7 @@ class Update(NamedTuple):
     weights: Word
     constants: Word  # the place of the rule's among the f32 that the array of these can be read as
     key: Word  # of the noise for stochastic rounding
+    first_column: Word  # likewise
     state0: Word = 0  # the rule's state variables, in order
     state1: Word = 0
     state2: Word = 0
@@ -85,5 +86,6 @@ def _step(
     if FINISH.encode_randomly is None:
         store_rows(weights, live, width, new[0], FINISH.weights)
     else:
-        bits = _noise(update.key.to(tl.uint64), row[:, None], tl.arange(0, FINISH.weights.columns)[None, :])
+        columns = update.first_column.to(tl.int32) + tl.arange(0, FINISH.weights.columns)
+        bits = _noise(update.key.to(tl.uint64), row[:, None], columns[None, :])
         store_codes(weights, live, width, FINISH.encode_randomly(new[0], bits), FINISH.weights)

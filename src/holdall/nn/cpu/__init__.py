@@ -5,12 +5,13 @@ import torch
 from holdall.codegen import share_openmp
 from holdall.nn.cpu.gradients import distinct_rows, keep_gradient, norms, prepare
 from holdall.nn.cpu.lookup import forward, sample_weight_gradient
-from holdall.nn.cpu.memory import copy
+from holdall.nn.cpu.memory import copy, empty
 from holdall.nn.cpu.tables import fill_uniformly, quantize
 
 __all__ = [
     "copy",
     "distinct_rows",
+    "empty",
     "fill_uniformly",
     "forward",
     "keep_gradient",

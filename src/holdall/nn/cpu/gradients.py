@@ -11,15 +11,16 @@ from torch import Tensor
 from holdall.codegen import Compiled
 from holdall.kernels.cpu import grouping, reduce, update
 from holdall.kernels.cpu.matrix import CACHE_LINE, lines
-from holdall.nn.cpu.memory import batch_buffer, copy
+from holdall.nn.cpu.memory import copy, empty
 from holdall.nn.plan import Batch, Plan
 from holdall.nn.row_gradient import KeptGradient, RowGradient, Share, Update
 from holdall.nn.storage import CPU, ROW_FORMATS
 
 
-def keep_gradient(plan: Plan, batch: Batch, gradient: Tensor) -> KeptGradient:
-    kept = _copy_staggered(gradient) if batch.bags_per_key is None else copy(gradient, torch.float32)
-    return KeptGradient(kept, np.diff(batch.offsets.numpy()[plan.first_bags(batch)]).tolist())
+def keep_gradient(plan: Plan, batch: Batch, gradient: Tensor, private: bool) -> KeptGradient:
+    if not private or gradient.dtype != torch.float32:
+        gradient = _copy_staggered(gradient) if batch.bags_per_key is None else copy(gradient, torch.float32)
+    return KeptGradient(gradient, np.diff(batch.offsets.numpy()[plan.first_bags(batch)]).tolist())
 
 
 def _copy_staggered(gradient: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def _copy_staggered(gradient: Tensor) -> Tensor:
     rows, columns = gradient.shape
     if (count := lines(columns)) < 8:
         return copy(gradient, torch.float32)
-    kept = batch_buffer((rows, (count | 1) * CACHE_LINE // 4), torch.float32)
+    kept = empty((rows, (count | 1) * CACHE_LINE // 4), torch.float32)
     kept[:, :columns].copy_(gradient)
     return kept
 
@@ -62,7 +63,8 @@ def prepare(updates: Sequence[Update]) -> Callable[[], None]:
         if not (kernel := kernels.get(kind := (gradient.width, table.dtype, rule, noise is not None))):
             spec = update.Spec(gradient.width, ROW_FORMATS[table.dtype], rule, noise is not None)
             kernel = kernels[kind] = update.update_rows.compiled(spec)
-        routines.append((kernel, update.Update.new(table.data_ptr(), constants.buffer_info()[0], noise or 0, *state)))
+        record = update.Update.new(table.data_ptr(), constants.buffer_info()[0], *(noise or (0, 0)), *state)
+        routines.append((kernel, record))
     return partial(_group([each.gradient for each in updates]).run, routines)
 
 

@@ -14,7 +14,7 @@ from holdall.kernels.cpu.matrix import lines
 from holdall.kernels.rows import FP32
 from holdall.nn.cpu import faults
 from holdall.nn.cpu.fingerprint import fingerprint
-from holdall.nn.cpu.memory import batch_buffer
+from holdall.nn.cpu.memory import empty
 from holdall.nn.plan import Batch, Plan
 from holdall.nn.storage import ROW_FORMATS, address, plain
 
@@ -23,12 +23,12 @@ INDEX_TYPES = {torch.int32: i32, torch.int64: i64}
 
 def forward(plan: Plan, tables: list[Tensor], batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
     launch, batch = _prepare(plan, tables, batch, gradient=False)
-    out = batch_buffer(plan.output_shape(launch.widths, batch), launch.output_dtype)
+    out = empty(plan.output_shape(launch.widths, batch), launch.output_dtype)
     winners = None
     if plan.pools_maximum:
         if len(batch.ids) >= 2**31:
             raise InputError("max pooling takes fewer than 2^31 ids at once: use smaller batches")
-        winners = batch_buffer(out.shape, torch.int32)
+        winners = empty(out.shape, torch.int32)
     if launch.run(batch, out, winners):
         return out, winners, None
     if not plan.recipe.skip_bad_ids:

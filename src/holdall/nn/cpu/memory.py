@@ -13,8 +13,8 @@ from holdall.nn.storage import CPU, ROW_FORMATS
 _EMPTY = {dtype: torch.empty(0, dtype=dtype, device=CPU) for dtype in (*ROW_FORMATS, *INDEX_DTYPES)}
 
 
-def batch_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An empty one. A large one is recycled memory, and cannot be resized."""
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """A large one is recycled memory, and cannot be resized."""
     size = math.prod(shape) * dtype.itemsize
     if size not in buffers.POOLED:
         return _EMPTY[dtype].new_empty(shape)
@@ -23,4 +23,4 @@ def batch_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return batch_buffer(tensor.shape, dtype).copy_(tensor.detach())
+    return empty(tensor.shape, dtype).copy_(tensor.detach())

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from holdall.kernels.cpu.initialize import TASK_ELEMENTS, Fill, fill_uniform
 from holdall.kernels.cpu.quantize import Quantize, Report, Spec, quantize_rows
+from holdall.kernels.noise import Stream
 from holdall.kernels.rows import RowFormat
 from holdall.nn.devices import Survey
 from holdall.nn.storage import ROW_FORMATS
 
 
-def fill_uniformly(table: Tensor, key: int, low: float, high: float) -> None:
+def fill_uniformly(table: Tensor, noise: Stream, low: float, high: float) -> None:
     rows, width = table.shape
-    job = Fill.new(table=table.data_ptr(), rows=rows, width=width, key=key, low=low, high=high)
+    job = Fill.new(table=table.data_ptr(), rows=rows, width=width, low=low, high=high, **noise._asdict())
     threads = torch.get_num_threads() if table.numel() > TASK_ELEMENTS else 1
     fill_uniform.compiled(ROW_FORMATS[table.dtype]).launch(job, threads)
 

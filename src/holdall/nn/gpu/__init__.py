@@ -3,12 +3,13 @@
 from holdall.nn.gpu import sequences, watch
 from holdall.nn.gpu.gradients import distinct_rows, keep_gradient, norms, prepare
 from holdall.nn.gpu.lookup import forward, sample_weight_gradient
-from holdall.nn.gpu.memory import copy
+from holdall.nn.gpu.memory import copy, empty
 from holdall.nn.gpu.tables import fill_uniformly, quantize
 
 __all__ = [
     "copy",
     "distinct_rows",
+    "empty",
     "fill_uniformly",
     "forward",
     "keep_gradient",

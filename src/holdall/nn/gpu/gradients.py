@@ -19,12 +19,13 @@ from holdall.nn.row_gradient import KeptGradient, RowGradient, Update
 from holdall.nn.storage import ROW_FORMATS
 
 
-def keep_gradient(plan: Plan, batch: Batch, gradient: Tensor) -> KeptGradient:
+def keep_gradient(plan: Plan, batch: Batch, gradient: Tensor, private: bool) -> KeptGradient:
     with on(gradient.device):
         if is_capturing(gradient.device):  # a replay would write over what `.grad` has kept of the last
             raise InputError("a CUDA graph can hold a lookup, but not the backward pass into its tables")
     most = [batch.ids.numel()] * len(plan.keys)
-    return KeptGradient(copy(gradient, torch.float32), most, watch.of(gradient.device).errors)
+    kept = gradient.float() if private else copy(gradient, torch.float32)
+    return KeptGradient(kept, most, watch.of(gradient.device).errors)
 
 
 def norms(gradients: Sequence[RowGradient]) -> Tensor:
@@ -60,8 +61,8 @@ def prepare(updates: Sequence[Update]) -> Callable[[], None]:
         if id(constants) not in places:  # they follow the records
             places[id(constants)] = 2 * len(updates) * len(update.Update._fields) + len(numbers)
             numbers += constants
-        format, start, key = ROW_FORMATS[table.dtype], table.data_ptr(), noise or 0
-        records.append(update.Update(start, places[id(constants)], key - (key >> 63 << 64), *state))
+        format, start, (key, first_column) = ROW_FORMATS[table.dtype], table.data_ptr(), noise or (0, 0)
+        records.append(update.Update(start, places[id(constants)], key - (key >> 63 << 64), first_column, *state))
         starts = gcd(WIDEST_ACCESS, start), gcd(WIDEST_ACCESS, *state)
         finishes.append(update.finish_for(format, gradient.width, rule, noise is not None, *starts))
     numbers.extend([0.0] * (len(numbers) % 2))

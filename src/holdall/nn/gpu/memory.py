@@ -1,7 +1,7 @@
 """Getting tensors and records to a kernel."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
@@ -17,6 +17,10 @@ NOT_WARM = "just before a lookup is captured in a CUDA graph, it must run once w
 
 _recent = deque[tuple[tuple[torch.device, bytes], Tensor]](maxlen=256)
 _captured: dict[int, Tensor] = {}
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,15 +8,16 @@ from holdall.kernels.gpu import initialize
 from holdall.kernels.gpu import quantize as kernels
 from holdall.kernels.gpu.emit import function_of
 from holdall.kernels.gpu.rows import layout, tile_height, warps_for
+from holdall.kernels.noise import Stream
 from holdall.kernels.rows import RowFormat
 from holdall.nn.devices import Survey
 from holdall.nn.gpu.memory import on
 from holdall.nn.storage import ROW_FORMATS
 
 
-def fill_uniformly(table: Tensor, key: int, low: float, high: float) -> None:
+def fill_uniformly(table: Tensor, noise: Stream, low: float, high: float) -> None:
     programs, span = -(-table.numel() // initialize.NUMBERS_A_PROGRAM.value), np.float32(high) - np.float32(low)
-    arguments = table.numel(), table.shape[1], key, float(low), float(span), layout(ROW_FORMATS[table.dtype], 1)
+    arguments = table.numel(), table.shape[1], *noise, float(low), float(span), layout(ROW_FORMATS[table.dtype], 1)
     with on(table.device):
         initialize.fill_uniform[(programs,)](table.detach(), *arguments, enable_fp_fusion=False)
 

@@ -1,0 +1,160 @@
+"""The files under torch.distributed.checkpoint, which decides who writes and reads which chunk of which tensor.
+
+Its own file format is a pickle, has no checksums, and takes a whole chunk into memory. Here a chunk is its bytes in
+row-major order, and moves a *run* of rows at a time, each with a CRC-32.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem, SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
+from torch.futures import Future
+
+from holdall.distributed import manifest
+from holdall.errors import InputError
+
+RUN_BYTES = 16 * 2**20  # larger runs take more memory to read, and smaller ones a longer manifest
+
+T = TypeVar("T")
+
+
+class Chunk(NamedTuple):
+    origin: list[int]  # in the whole tensor
+    shape: list[int]
+    rank: int  # whose file has it
+    start: int  # there
+    run_rows: int
+    checksums: list[int]
+
+
+class _Plans:
+    """Neither side has anything to add to the plans."""
+
+    def prepare_local_plan(self, plan: T) -> T:
+        return plan
+
+    def prepare_global_plan(self, plans: T) -> T:
+        return plans
+
+    def reset(self, checkpoint_id: object = None) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
+        return False
+
+
+class Writer(_Plans, StorageWriter):
+    def __init__(self, path: Path, data: str, rank: int, contents: dict[str, Any]) -> None:
+        self._path, self._data, self._rank, self._contents = path, data, rank, contents
+
+    def set_up_storage_writer(self, *_: Any, **__: Any) -> None:
+        if not (self._path / self._data).is_dir():
+            raise InputError(f"{self._path} is not the folder that rank 0 sees: save on a file system that all share")
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        results = []
+        with (self._path / self._data / f"{self._rank}.bin").open("xb") as file:
+            for item in plan.items:
+                tensor: Any = planner.resolve_data(item)
+                rows, start, checksums = torch.atleast_1d(tensor.detach()), file.tell(), []
+                run_rows = max(1, RUN_BYTES // max(1, rows[:1].nbytes))
+                for run in rows.split(run_rows) if rows.numel() else ():
+                    file.write(content := _bytes(run.contiguous().cpu()))
+                    checksums.append(crc32(content))
+                origin = item.index.offset or [0] * tensor.dim()
+                chunk = Chunk([*origin], [*tensor.shape], self._rank, start, run_rows, checksums)
+                results.append(WriteResult(item.index, tensor.nbytes, chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        return _done(results)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        described: Any = metadata.state_dict_metadata
+        tensors = {
+            key: {"dtype": str(each.properties.dtype).removeprefix("torch."), "shape": [*each.size], "chunks": []}
+            for key, each in sorted(described.items())
+        }
+        for result in (result for own in results for result in own if result.size_in_bytes):
+            tensors[result.index.fqn]["chunks"].append(result.storage_data._asdict())  # type: ignore[attr-defined]
+        manifest.publish(self._path, self._data, self._contents | {"tensors": tensors})
+
+
+class Reader(_Plans, StorageReader):
+    def __init__(self, path: Path, document: dict[str, Any]) -> None:
+        self._folder, self._tensors = path / document["data"], document["tensors"]
+        self._chunks = {key: [Chunk(**chunk) for chunk in each["chunks"]] for key, each in self._tensors.items()}
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        def described(key: str) -> TensorStorageMetadata:
+            chunks = [
+                ChunkStorageMetadata(torch.Size(each.origin), torch.Size(each.shape)) for each in self._chunks[key]
+            ]
+            return TensorStorageMetadata(
+                TensorProperties(self._dtype(key)), torch.Size(self._tensors[key]["shape"]), chunks
+            )
+
+        return Metadata({key: described(key) for key in self._tensors})
+
+    def set_up_storage_reader(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        """Check all that this rank will read. No rank goes on to change a tensor unless all pass."""
+        for item in plan.items:
+            for _ in self._runs(item):
+                pass
+        return plan
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            target = planner.resolve_tensor(item).detach()
+            rest = [slice(at, at + length) for at, length in zip(item.storage_offsets, item.lengths, strict=True)][1:]
+            for first, rows in self._runs(item):
+                torch.atleast_1d(target)[first : first + len(rows)].copy_(rows[:, *rest])
+            planner.commit_tensor(item, target)
+        return _done(None)
+
+    def _runs(self, item: ReadItem) -> Iterator[tuple[int, Tensor]]:
+        """The whole rows that the item is part of, some at a time, each time with their place among them."""
+        index = item.storage_index
+        chunk, dtype = self._chunks[index.fqn][index.index or 0], self._dtype(index.fqn)
+        (height, *row), name = chunk.shape or [1], self._folder / f"{chunk.rank:d}.bin"
+        begin, end = (item.storage_offsets[0], item.storage_offsets[0] + item.lengths[0]) if chunk.shape else (0, 1)
+        if not math.prod(item.lengths):
+            return
+        if not name.is_file():
+            raise InputError(f"{name} is missing: copy the whole checkpoint, to a file system that all ranks share")
+        buffer = torch.empty(min(chunk.run_rows, height), *row, dtype=dtype, device="cpu")
+        with name.open("rb") as file:
+            for first in range(begin - begin % chunk.run_rows, end, chunk.run_rows):
+                content = _bytes(rows := buffer[: height - first])
+                file.seek(chunk.start + first * buffer[0].nbytes)
+                if file.readinto(content) < len(content) or crc32(content) != chunk.checksums[first // chunk.run_rows]:
+                    raise InputError(f"{name} is damaged or cut short, in {index.fqn}: nothing can be loaded from it")
+                yield max(first - begin, 0), rows[max(begin - first, 0) : end - first]
+
+    def _dtype(self, key: str) -> torch.dtype:
+        return getattr(torch, self._tensors[key]["dtype"])  # type: ignore[no-any-return]
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _done(result: T) -> Future[T]:
+    (future := Future[T]()).set_result(result)
+    return future

@@ -1,0 +1,71 @@
+"""What a model holds, as far as sharding goes."""
+
+from collections import Counter
+from itertools import chain
+from typing import NamedTuple
+
+from torch import nn
+
+from holdall.errors import InputError
+from holdall.nn.collections import Collection, EmbeddingBagCollection
+from holdall.nn.configured import TableSet
+from holdall.nn.conversion import is_torchrec_collection
+from holdall.nn.plan import FLOAT_DTYPES, Recipe
+from holdall.nn.quantized import Quantized
+from holdall.nn.table import Table
+
+
+class Entry(NamedTuple):
+    path: str
+    table: Table
+    keys: list[str]  # that it reads
+    pools: bool
+    whole_because: str | None  # if it can only be replicated
+
+
+def tables_of(model: nn.Module) -> list[Entry]:
+    """Those that train, each once."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"expected a torch module, not {type(model).__name__}")
+    modules = dict(model.named_modules())
+    owners = Counter(id(each) for module in modules.values() for each in module._parameters.values())
+    sets: dict[nn.Module, list[tuple[TableSet | None, list[str]]]] = {}
+    for path, module in modules.items():
+        if is_torchrec_collection(module):
+            raise InputError(f"{path or 'the model'} is TorchRec's: call holdall.convert on the model first")
+        if isinstance(module, TableSet):
+            keys: list[list[str]] = [[] for _ in module._tables()]
+            for feature in Recipe.parse(module._recipe).features:
+                keys[feature.table].append(feature.key)
+            for table, own in zip(module._tables(), keys, strict=True):
+                sets.setdefault(table, []).append((module, own))
+
+    entries = []
+    for path, table in modules.items():
+        if isinstance(table, Table) and _trains(table):
+            (owner, read), *others = sets.get(table) or [(None, ["input"])]
+            reason = None
+            if not isinstance(owner, Collection):
+                reason = "it is in no EmbeddingBagCollection or EmbeddingCollection"
+            elif not is_shardable(owner):
+                reason = "its collection has a quantized or parametrized table"
+            elif others or owners[id(table.weight)] > 1:
+                reason = "its weight is tied to another"
+            entries.append(Entry(path, table, read, isinstance(owner, EmbeddingBagCollection), reason))
+    return entries
+
+
+def is_shardable(module: nn.Module) -> bool:
+    return isinstance(module, Collection) and all(map(_trains, module._tables()))
+
+
+def other_bytes(model: nn.Module, entries: list[Entry], copies: int) -> int:
+    """Of all that is no table, with so many more copies of each parameter that trains."""
+    tables = {id(entry.table.weight) for entry in entries}
+    others = (each for each in chain(model.parameters(), model.buffers()) if id(each) not in tables)
+    return sum(each.nbytes + each.requires_grad * copies * each.numel() * max(4, each.itemsize) for each in others)
+
+
+def _trains(table: Table) -> bool:
+    weight = table._parameters.get("weight")
+    return weight is not None and weight.dtype in FLOAT_DTYPES and not isinstance(table, Quantized)

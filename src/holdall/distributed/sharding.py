@@ -1,0 +1,166 @@
+"""Turning a model into one rank's part of it."""
+
+from hashlib import sha256
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from holdall.distributed import inventory, materialize, planner
+from holdall.distributed.lookup import ShardedLookup
+from holdall.distributed.placement import DIMENSIONS, Placement, ShardingPlan
+from holdall.distributed.replicas import Replicas
+from holdall.distributed.team import Team, join, own_device
+from holdall.errors import InputError
+from holdall.nn import devices
+from holdall.nn.collections import Collection, as_batch
+from holdall.nn.configured import TableSet
+from holdall.nn.plan import FLOAT_DTYPES
+from holdall.nn.shard import Shard, shard_of
+from holdall.nn.storage import allocate
+from holdall.nn.table import Table
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_REPLICAS = "_holdall_replicas"
+
+
+def shard(
+    model: Model,
+    plan: ShardingPlan | None = None,
+    *,
+    device: torch.device | str | None = None,
+    exchange_dtype: torch.dtype = torch.float32,
+    timeout: float | None = None,
+) -> Model:
+    """Leave each rank with its blocks of the tables and a copy of the rest, all as rank 0 has them. It works in place.
+
+    What is on `meta` is allocated on `device` and filled by `reset_parameters`. Vectors and their gradients travel as
+    `exchange_dtype`. A rank waits `timeout` seconds for the others: by default 300, or the process group's if less.
+    """
+    entries = inventory.tables_of(model)
+    team = join(own_device(device or _default_device(model)), timeout)
+    with team.together("checking the plan"):
+        if replicas_of(model):
+            raise InputError("the model is sharded already")
+        if exchange_dtype not in FLOAT_DTYPES:
+            raise InputError(f"exchange_dtype must be float32, bfloat16 or float16, not {exchange_dtype}")
+        placements = _placements(planner.plan(model, team.size) if plan is None else plan, entries, team.size)
+        initializers = materialize.initializers(model)
+        facts = _facts(model, placements) | {"exchange_dtype": str(exchange_dtype)}
+    _require_agreement(team, facts)
+
+    for entry, placement in zip(entries, placements.values(), strict=True):
+        rows, width = entry.table.weight.shape
+        own = Shard(team, (rows, width), tuple(placement.ranks), DIMENSIONS[placement.kind])
+        if not own.is_replica:
+            team.mesh(own.ranks)
+            _cut(entry.table, own, team)
+        entry.table._shard = own
+    with team.together("allocating the model"):
+        materialize.allocate_in_place(model, team.device)
+        model.to(team.device)
+    materialize.initialize(initializers)
+
+    blocks = [entry.table.weight for entry in entries if not _is_replicated(entry.table.weight)]
+    parameters = [*filter(_is_replicated, model.parameters())]
+    for tensor in chain(parameters, model.buffers()):
+        team.broadcast("copying rank 0's model", tensor)
+    tables = [each for each in model.modules() if isinstance(each, Table) or getattr(each, "sparse", None) is True]
+    sparse = {id(table._parameters.get("weight")): bool(table.sparse) for table in tables}
+    by_rows = {place: sparse[id(each)] for place, each in enumerate(parameters) if id(each) in sparse}
+    vars(model)[_REPLICAS] = replicas = Replicas(team, parameters, by_rows, blocks)
+    for path, module in model.named_modules():
+        if inventory.is_shardable(module):
+            assert isinstance(module, Collection)
+            module._across_ranks = ShardedLookup(path, module, replicas, exchange_dtype)
+    return model
+
+
+def prefetch(model: nn.Module, features: Any) -> None:
+    """Start sending a batch's ids, for each sharded collection that finds its features there, and return at once.
+
+    The lookup of this same object then finds them in place. An error in the batch is raised by that lookup.
+    """
+    keys, sharded = {*as_batch(features).keys()}, _lookups(model)
+    if not sharded:
+        raise InputError("the model has no sharded collection: pass it to holdall.distributed.shard first")
+    readers = [each for each in sharded if keys.issuperset(each._keys)]
+    for collection in readers or [*sharded][:1]:  # which will say what is missing
+        sharded[collection].prefetch(collection, features)
+
+
+def replicas_of(model: nn.Module) -> Replicas | None:
+    """None unless the model is sharded, or is part of one that is and has a collection."""
+    roots = (vars(module).get(_REPLICAS) for module in model.modules())
+    return next(chain(filter(None, roots), (each.replicas for each in _lookups(model).values())), None)
+
+
+def _lookups(model: nn.Module) -> dict[Collection, ShardedLookup]:
+    found, waiting = {}, [model]
+    while waiting:  # unlike `modules()`, it does not go through each table
+        if not isinstance(module := waiting.pop(), TableSet):
+            waiting += module.children()
+        elif isinstance(module, Collection) and isinstance(module._across_ranks, ShardedLookup):
+            found[module] = module._across_ranks
+    return found
+
+
+def _default_device(model: nn.Module) -> torch.device | str:
+    real = [each.device for each in model.parameters() if not each.is_meta]
+    on_gpus = dist.is_initialized() and dist.get_backend() == "nccl"
+    return next((each for each in real if each.type != "cpu"), devices.GPU if on_gpus else "cpu")
+
+
+def _placements(plan: ShardingPlan, entries: list[inventory.Entry], size: int) -> dict[str, Placement]:
+    if not isinstance(plan, ShardingPlan):
+        raise InputError(f"expected what holdall.distributed.plan gives, not {type(plan).__name__}")
+    if plan.world_size != size:
+        raise InputError(f"the plan is for {plan.world_size} ranks, but the job has {size}")
+    shapes = {entry.path: tuple(entry.table.weight.shape) for entry in entries}
+    for path in shapes | dict(plan.placements):
+        if (planned := plan.shapes.get(path) if path in plan.placements else None) != shapes.get(path):
+            found = (f"of the shape {each}" if each else "missing" for each in (shapes.get(path), planned))
+            raise InputError("table {!r} is {} in the model, but {} in the plan".format(path, *found))
+    return {entry.path: planner.settle(plan.placements[entry.path], entry, size) for entry in entries}
+
+
+def _facts(model: nn.Module, placements: dict[str, Placement]) -> dict[str, str]:
+    """All that the ranks must agree on."""
+    facts = {f"the plan for table {path!r}": f"{each.kind} on {[*each.ranks]}" for path, each in placements.items()}
+    for name, each in chain(model.named_parameters(), model.named_buffers()):
+        facts[name] = f"{each.dtype} {[*each.shape]}{' on meta' * each.is_meta}{' that trains' * each.requires_grad}"
+    for path, module in model.named_modules():
+        if isinstance(module, TableSet):
+            facts[f"the features of {path or 'the model'}"] = f"{module._recipe}, {vars(module).get('_is_weighted')}"
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(f"table {path!r} has max_norm, so each rank would rewrite other rows: use the optimizer's")
+    return facts
+
+
+def _require_agreement(team: Team, facts: dict[str, str]) -> None:
+    digests = team.gather_objects("comparing plans", sha256(repr(facts).encode()).digest())
+    if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        found = team.gather_objects("comparing plans", facts if team.rank in (0, strays[0]) else {})
+        first, other = found[0], found[strays[0]]
+        differences = (
+            f"{name} is {first.get(name, 'missing')} on one and {other.get(name, 'missing')} on the other"
+            for name in first | other
+            if first.get(name) != other.get(name)
+        )
+        detail = next(differences, "their parts are in another order")
+        raise InputError(f"the model or the plan differs between ranks 0 and {strays[0]}: {detail}")
+
+
+def _cut(table: Table, shard: Shard, team: Team) -> None:
+    """Keep this rank's block of rank 0's table."""
+    if not (weight := table.weight).is_meta:
+        team.broadcast("copying rank 0's model", weight)
+        table._anchor, weight.grad = None, None
+        weight.data = allocate(shard.block.shape, weight.dtype, team.device).copy_(shard.block.of(weight.detach()))
+
+
+def _is_replicated(parameter: torch.Tensor) -> bool:
+    return (own := shard_of(parameter)) is None or own.is_replica

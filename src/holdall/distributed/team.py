@@ -1,0 +1,198 @@
+"""The ranks of a job, and the collectives between them. Whatever goes wrong in one is an error on every rank."""
+
+import atexit
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, Self, TypeVar
+from zlib import crc32
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from holdall.errors import HoldallError, InputError, RankError
+from holdall.nn import devices
+
+TIMEOUT = 300.0  # seconds. Less finds a silent rank sooner; more lets one rank do more on its own between two steps
+
+T = TypeVar("T")
+
+
+class Channel:
+    """A process group of all the ranks. Each call says what it is `doing`, for the error if the others are not."""
+
+    def __init__(self, backend: str, timeout: float) -> None:
+        self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        self.history = 0  # a digest of the calls so far, which ranks that are in step have in common
+        with self.reaching("connecting"):
+            self.group: Any = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+
+    @contextmanager
+    def reaching(self, doing: str) -> Iterator[None]:
+        self.history = crc32(doing.encode(), self.history)
+        try:
+            yield
+        except RuntimeError as error:
+            detail = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0]).partition(". ")[0]
+            raise RankError(
+                f"rank {self.rank} lost contact with the others while {doing}: one of them has died, is cut off, or "
+                f"did not get to the same call within {self.timeout:g} s ({detail})"
+            ) from error
+
+    def exchange(
+        self, doing: str, sent: Tensor, sent_sizes: Sequence[int], received: Tensor, received_sizes: Sequence[int]
+    ) -> Callable[[], None]:
+        with self.reaching(doing):
+            work = dist.all_to_all_single(received, sent, [*received_sizes], [*sent_sizes], self.group, async_op=True)
+
+        def wait() -> None:
+            with self.reaching(doing):
+                work.wait()
+
+        return wait
+
+    def gather(self, doing: str, tensor: Tensor) -> Tensor:
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        with self.reaching(doing):
+            dist.all_gather([*stacked], tensor.contiguous(), self.group)
+        return stacked
+
+    def add_up(self, doing: str, tensor: Tensor) -> None:
+        with self.reaching(doing):
+            dist.all_reduce(tensor, group=self.group)
+
+    def broadcast(self, doing: str, tensor: Tensor) -> None:
+        """Copy rank 0's into the others'."""
+        plain = tensor.detach().contiguous()
+        with self.reaching(doing):
+            dist.broadcast(plain.view(-1).view(torch.uint8), 0, self.group)
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(plain)
+
+    def gather_objects(self, doing: str, own: T) -> list[T]:
+        found: list[Any] = [None] * self.size
+        with self.reaching(doing):
+            dist.all_gather_object(found, own, self.group)
+        return found
+
+    def agree(self, doing: str, own: T) -> T:
+        """Rank 0's."""
+        boxed = [own]
+        with self.reaching(doing):
+            dist.broadcast_object_list(boxed, 0, self.group)
+        return boxed[0]
+
+    def raise_first(self, doing: str, error: Exception | None) -> None:
+        """If any rank has an error, raise that of the lowest on all, naming the rank."""
+        if found := next(filter(None, self.gather_objects(doing, error and on_rank(self.rank, error))), None):
+            raise found from error
+
+    @contextmanager
+    def together(self, doing: str) -> Iterator[None]:
+        """The block makes no collective call. If it fails on any rank, it does on all."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_first(doing, error)
+        self.raise_first(doing, None)
+
+
+class Team(Channel):
+    """It has a second channel, so that ids can travel from another thread while vectors and gradients do."""
+
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        super().__init__(_backend(device), timeout)
+        self.device, self.for_ids = device, Channel("gloo", timeout)
+        self._courier, self._last = ThreadPoolExecutor(1, "holdall-ids"), Future[Any]()
+        self._last.set_result(None)
+        self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
+
+    def dispatch(self, exchange: Callable[[], T], *, wait: bool) -> Future[T]:
+        """Run a function that uses `for_ids`, after all earlier ones. If the caller would `wait`, it raises at once."""
+        if wait:
+            self._last.exception()
+            (done := Future[T]()).set_result(exchange())
+            return done
+        self._last = self._courier.submit(exchange)
+        return self._last
+
+    def mesh(self, ranks: Sequence[int]) -> DeviceMesh:
+        """The first call for some ranks takes all the job's."""
+        if (key := tuple(ranks)) not in self._meshes:
+            with self.reaching("connecting the holders of a table"):
+                self._meshes[key] = DeviceMesh(self.device.type, key)
+        return self._meshes[key]
+
+    def distributed(self, local: Tensor, shape: Sequence[int], ranks: Sequence[int], dimension: int | None) -> Tensor:
+        placement, like = Replicate() if dimension is None else Shard(dimension), torch.empty(shape, device="meta")
+        return DTensor.from_local(local, self.mesh(ranks), [placement], shape=like.shape, stride=like.stride())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise InputError("a sharded model cannot be pickled: use holdall.distributed.save")
+
+
+def on_rank(rank: int, error: BaseException) -> Exception:
+    """One rank's error, for all to raise."""
+    if isinstance(error, HoldallError):
+        return type(error)(f"on rank {rank}, {error}")
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, f"on rank {rank}, {error.strerror}", error.filename)
+    return RankError(f"rank {rank} failed with {type(error).__name__}: {error}")
+
+
+def join(device: torch.device, timeout: float | None = None) -> Team:
+    """The team of this process, which is on its own unless `torchrun` started it or it has a process group."""
+    if timeout is not None and not 0 < timeout < 1e9:
+        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if device.type == devices.GPU:
+        torch.get_device_module(device.type).set_device(device)
+    if not dist.is_initialized():
+        _start(device, timeout or TIMEOUT)
+    world: Any = dist.group.WORLD
+    given = world._get_backend(world._device_types[0]).options._timeout.total_seconds()
+    return _team(world, device, timeout or min(given, TIMEOUT))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def own_device(kind: torch.device | str) -> torch.device:
+    """A GPU with no number is that of the process's local rank."""
+    devices.require_support(kind)
+    if (device := torch.device(kind)).type == "cpu":
+        return torch.device("cpu")
+    if device.index is None:
+        current = torch.get_device_module(device.type).current_device()
+        devices.require_support(device := torch.device(device.type, int(os.environ.get("LOCAL_RANK", current))))
+    return device
+
+
+def _backend(device: torch.device) -> str:
+    return "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:nccl"
+
+
+def _start(device: torch.device, timeout: float) -> None:
+    alone: dict[str, Any] = {}
+    if "WORLD_SIZE" not in os.environ:
+        alone = {"store": torch._C._distributed_c10d.HashStore(), "rank": 0, "world_size": 1}
+    try:
+        dist.init_process_group(_backend(device), timeout=timedelta(seconds=timeout), **alone)
+    except (RuntimeError, ValueError) as error:
+        raise RankError(f"the job's {world_size()} ranks did not all meet within {timeout:g} s: {error}") from error
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+@cache
+def _team(world: object, device: torch.device, timeout: float) -> Team:
+    return Team(device, timeout)

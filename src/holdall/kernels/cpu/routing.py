@@ -1,0 +1,128 @@
+"""Dealing a batch's ids out to the pieces of sharded tables:  id → (piece id // block, row id % block).
+
+It is a counting sort, which keeps each piece's ids in order. `count` checks the batch and sizes the pieces; the host
+lays them out; `deal` fills them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from holdall.codegen import (
+    AddressOf,
+    ArrayOf,
+    Builder,
+    Inline,
+    Job,
+    Number,
+    Record,
+    Tasks,
+    Type,
+    Value,
+    f32,
+    generated,
+    i32,
+    i64,
+)
+from holdall.kernels.cpu.bags import Bag, Batch, Ids, Offsets, reciprocal
+from holdall.kernels.rows import NO_PADDING
+
+SERIAL_IDS = 16384  # below this, waking the other threads costs more than they save
+PIECE_WORDS = 8  # a cache line for each, since threads count in them
+
+
+class Piece(Record):
+    cursor = Number(i64)  # `count` adds its ids to this, and `deal` writes them from here on
+    stop = Number(i64)
+    first_length = Number(i64)
+
+
+class Route(Record):
+    """One feature's ids, for some pieces that have all a table's rows between them."""
+
+    first_bag = Number(i64)
+    bags = Number(i64)
+    rows = Number(i64)
+    block = Number(i64)  # rows in a piece
+    first_piece = Number(i64)
+    averages = Number(i64)  # whether an id's share is 1 over its bag's length, which no one piece would know
+
+
+class Routing(Job):
+    batch = Inline(Batch)
+    bag_count = Number(i64)
+    routes = ArrayOf(Route)
+    route_count = Number(i64)
+    pieces = AddressOf(i64)
+    lengths = AddressOf(i32)  # of each piece's bags; zeroed
+    # These have an entry for each id that is dealt. All but the first may be null.
+    rows = AddressOf()
+    weights = AddressOf(f32)  # its share, times its sample weight
+    shares = AddressOf(f32)
+    origins = AddressOf(i64)  # its position in the batch; in a sequence, in its feature
+
+
+class Spec(NamedTuple):
+    ids: Type
+    offsets: Type
+    rows: Type
+    pools: bool  # if not, a bag is one id, and needs no length
+
+
+class _Reader:
+    def __init__(self, k: Builder, spec: Spec, job: Routing, route: Route) -> None:
+        self._k, self._block, self._splits = k, route.block, route.block < route.rows
+        self._pieces = job.pieces + route.first_piece * PIECE_WORDS
+        self.offsets = Offsets(k, job.batch, spec.offsets, route.first_bag)
+        self.ids = Ids(k, job.batch, spec.ids, route.rows, k.constant(NO_PADDING, i64))
+
+    @contextmanager
+    def each_id(self, bag: Bag) -> Iterator[tuple[Value, Piece, Value]]:
+        """Its position, its piece, and its row there."""
+        k = self._k
+        with k.loop(bag.start, bag.stop) as position:
+            id, number = self.ids.row_or_continue(position), k.variable(0)
+            with k.when(self._splits):
+                number.set(id // self._block)
+            yield position, Piece(k, (self._pieces + number * PIECE_WORDS).ir), id - number * self._block
+
+
+@generated
+def count(k: Builder, spec: Spec, job: Routing) -> None:
+    tasks, whole, lengths = Tasks(k, job), Offsets(k, job.batch, spec.offsets, 0), job.lengths
+    with tasks.claim(1):  # the keys that no table reads as well
+        whole.require((whole[0] == 0) & (whole[job.bag_count] == job.batch.id_count))
+        whole.check(0, job.bag_count)
+    with tasks.claim(job.route_count) as number:
+        reader = _Reader(k, spec, job, route := job.routes[number])
+        with reader.offsets.bags(0, route.bags) as bag:
+            with reader.each_id(bag) as (_, piece, _):
+                piece.cursor += 1
+                if spec.pools:
+                    lengths[piece.first_length + bag.number] += 1
+
+
+@generated
+def deal(k: Builder, spec: Spec, job: Routing) -> None:
+    rows, weights, shares, origins = job.rows.view(spec.rows), job.weights, job.shares, job.origins
+    sample_weights = job.batch.sample_weights
+    with Tasks(k, job).claim(job.route_count) as number:
+        reader = _Reader(k, spec, job, route := job.routes[number])
+        averages = route.averages != 0
+        with reader.offsets.bags(0, route.bags) as bag:
+            share = k.variable(1.0)
+            with k.when(averages):
+                share.set(reciprocal(reader.ids.count(bag)))
+            with reader.each_id(bag) as (position, piece, row):
+                at = piece.cursor
+                reader.offsets.require(at < piece.stop)  # or the ids have changed since they were counted
+                piece.cursor = at + 1
+                rows[at] = row.to(spec.rows)
+                with k.when(~weights.is_null()):
+                    weights[at] = share
+                    with k.when(~sample_weights.is_null()):
+                        weights[at] *= sample_weights[position]
+                with k.when(~shares.is_null()):
+                    shares[at] = share
+                with k.when(~origins.is_null()):
+                    origins[at] = position if spec.pools else bag.number

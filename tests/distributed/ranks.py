@@ -1,0 +1,72 @@
+"""Real processes that form a job, and run one test's function after another."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from itertools import count
+from multiprocessing.connection import wait
+
+TIMEOUT = 60  # seconds
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class Ranks:
+    """Starting a process takes seconds, so they are kept for the next job unless one has failed or died."""
+
+    def __init__(self):
+        self._workers, self._folder, self._jobs = [], tempfile.TemporaryDirectory(), count()
+
+    def __call__(self, size, function, *arguments, dying=(), **options):
+        """Each rank's result of `function(rank, size, ...)`. The ranks that are `dying` give none."""
+        context = multiprocessing.get_context("spawn")
+        while len(self._workers) < size:
+            ours, theirs = context.Pipe()
+            self._workers.append((process := context.Process(target=_serve, args=(theirs,), daemon=True), ours))
+            process.start()
+            theirs.close()
+        store = os.path.join(self._folder.name, str(next(self._jobs)))
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
+        for pipe, rank in waiting.items():
+            pipe.send((store, rank, size, function.__module__, function.__name__, arguments, options))
+        results = [None] * size
+        try:
+            while set(waiting.values()) - set(dying):
+                ready = wait(waiting, 3 * TIMEOUT)
+                assert ready, f"ranks {[*waiting.values()]} hang"
+                for pipe in ready:
+                    if (rank := waiting.pop(pipe)) not in dying:
+                        failure, results[rank] = pipe.recv()
+                        assert not failure, f"rank {rank} of {size}:\n{failure}"
+        except BaseException:
+            self.close()
+            raise
+        self.close(dying)
+        return results
+
+    def close(self, ranks=None):
+        for rank in sorted(range(len(self._workers)) if ranks is None else ranks, reverse=True):
+            process, _ = self._workers.pop(rank)
+            process.kill()
+            process.join()
+
+
+def _serve(pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    while True:
+        store, rank, size, module, name, arguments, options = pipe.recv()
+        try:
+            function = getattr(importlib.import_module(module), name)
+            limit = timedelta(seconds=TIMEOUT)
+            dist.init_process_group("gloo", f"file://{store}", limit, size, rank)
+            pipe.send((None, function(rank, size, *arguments, **options)))
+            dist.destroy_process_group()
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
