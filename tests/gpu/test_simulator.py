@@ -66,6 +66,12 @@ def test_only_scalars_and_indices_may_come_from_the_cpu(device):
         here.numpy()
 
 
+def test_a_number_may_stand_for_a_tensor(device):
+    x = torch.arange(4, dtype=torch.int32, device=device)
+    result = (x % 3 ^ 1).remainder_(3)
+    assert (result.tolist(), result.dtype) == ([1, 0, 0, 1], torch.int32)
+
+
 WAITS = {
     "item": lambda x: x[0].item(),
     "tolist": lambda x: x.tolist(),

@@ -14,6 +14,7 @@ import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from numbers import Number
 from types import SimpleNamespace
 
 import numpy as np
@@ -300,7 +301,14 @@ def _waits(op, args, kwargs):
     return op._opname in _WAITING or (not _DATA_DEPENDENT.isdisjoint(op.tags) and kwargs.get("output_size") is None)
 
 
+@cache
+def _tensor_places(op):
+    return [place for place, each in enumerate(op._schema.arguments) if isinstance(each.type, torch.TensorType)]
+
+
 def _call(op, move, args, kwargs, device="cpu"):
+    if any(isinstance(args[place], Number) for place in _tensor_places(op) if place < len(args)):
+        op = op.overloadpacket  # C++ wrapped a number as a tensor, as in `x % 3`, and Python is given the number
     kwargs = {name: torch.device(device) if name == "device" else _map(move, each) for name, each in kwargs.items()}
     return op(*_map(move, args), **kwargs)
 
