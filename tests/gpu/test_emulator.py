@@ -71,6 +71,22 @@ def test_integers(dtype):
 
 
 @triton.jit
+def choose(x):
+    """LLVM makes a table of jumps of this."""
+    number, at = tl.load(x + tl.program_id(0)), x + tl.program_id(0)
+    for case in tl.static_range(6):
+        if number == case:
+            for _ in tl.static_range(case + 1):
+                tl.atomic_add(at, 10, sem="relaxed")
+
+
+def test_blocks_jump_through_a_table(gpu):
+    choose[(8,)](x := torch.tensor([5, 0, 3, 7, 1, 4, -1, 2]))
+    assert "brx.idx" in gpu.kernels[-1].ptx
+    assert x.tolist() == [65, 10, 43, 7, 21, 54, -1, 32]
+
+
+@triton.jit
 def floats(x, out):
     a, b, c = tl.load(x), tl.load(x + 1), tl.load(x + 2)
     tl.store(out, tl.fma(a, b, c))

@@ -62,15 +62,26 @@ class Machine:
                 if instruction.guard:
                     self.lanes = active[self.read(instruction.guard, "pred")]
                 if instruction.name in ("bra", "ret") and instruction.modifiers in ((), ("uni",)):
-                    taken = np.bincount(self.lanes, minlength=self.count) > 0
+                    taken = self._mask(self.lanes)
                     jumps = [(self.program.labels[label], taken) for label in instruction.operands]
                     return [*jumps, (at + 1, ready & ~taken)]
+                if instruction.name == "brx" and instruction.modifiers in (("idx",), ("idx", "uni")):
+                    return [*self._switch(*instruction.operands), (at + 1, ready & ~self._mask(self.lanes))]
                 if len(self.lanes):
                     execute(self, instruction)
             except Exception as error:  # with no traceback, for its frames hold arrays that are not safe to print
                 reason = error if isinstance(error, Fault) else f"the emulator cannot run this ({error!r})"
                 raise Fault(f"{instruction.origin}: {reason}") from None
         raise Fault(f"{instruction.origin}: threads run past the end")
+
+    def _switch(self, index, table):
+        choices, labels = self.read(index, "u32"), self.program.jump_tables[table]
+        if (choices >= len(labels)).any():
+            raise Fault("the index is beyond its table of labels")
+        return [(self.program.labels[label], self._mask(self.lanes[choices == at])) for at, label in enumerate(labels)]
+
+    def _mask(self, lanes):
+        return np.bincount(lanes, minlength=self.count) > 0
 
     def read(self, operand, kind):
         """Gives an operand's value in each running thread, with a second axis for a vector."""

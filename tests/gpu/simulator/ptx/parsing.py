@@ -7,6 +7,7 @@ from typing import NamedTuple
 TYPE = re.compile(r"pred|[bsuf](8|16|32|64)|bf16|(s|u|f|bf)16x2")
 OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+")
 INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?(\S+)(.*)")
+JUMP_TABLE = re.compile(r"(\S+):\s*\.branchtargets([^;]*);")
 
 
 class Fault(Exception):
@@ -31,6 +32,7 @@ class Program(NamedTuple):
     parameters: dict[str, str]  # the type of each, in order
     registers: set[str]  # as declared: "%r" stands for %r1, %r2 and so on
     labels: dict[str, int]
+    jump_tables: dict[str, list[str]]  # the labels that `brx.idx` chooses among
     instructions: list[Instruction]
 
 
@@ -38,9 +40,11 @@ class Program(NamedTuple):
 def parse(ptx: str) -> Program:
     kernel, header, body = re.search(r"\.entry (\S+)\((.*?)\).*?^\{(.*?)^\$L__func_end", ptx, re.S | re.M).groups()
     files = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx))
-    program = Program({name: kind for kind, name in re.findall(r"\.param \.(\w+).* (\w+)", header)}, set(), {}, [])
+    parameters = {name: kind for kind, name in re.findall(r"\.param \.(\w+).* (\w+)", header)}
+    jump_tables = {name: OPERAND.findall(labels) for name, labels in JUMP_TABLE.findall(body)}
+    program = Program(parameters, set(), {}, jump_tables, [])
     source, inline = "an unknown line", False
-    for line in body.splitlines():
+    for line in JUMP_TABLE.sub("", body).splitlines():
         inline = "begin inline asm" in line or (inline and "end inline asm" not in line)
         for statement in line.partition("//")[0].split(";"):
             text = " ".join(statement.split()).lstrip("{} ")  # braces open and close the scopes of inline assembly
