@@ -16,6 +16,7 @@ from holdall.kernels.rows import RowFormat
 WIDEST_ACCESS = 16  # bytes that a thread can load at once
 # Numbers of a tile that a thread holds. More keep more loads in flight, and leave registers for fewer programs.
 NUMBERS_A_THREAD = 16
+ACCESSES_A_THREAD = 8  # to load them: each takes registers for an address and a mask, however little it brings
 WARPS = (4, 16)  # the least, which keeps the count of programs down, and the most, for very wide rows
 WIDEST_ROW = 2**16  # a row is held in the registers of one program
 
@@ -64,7 +65,8 @@ def warps_for(layouts: Iterable[Layout]) -> int:
 def tile_height(layout: Layout, warps: int) -> int:
     """With fewer rows than threads, Triton loads a row's id in each thread that needs it, and shares nothing."""
     threads = 32 * warps
-    return min(max(1, threads * NUMBERS_A_THREAD // layout.columns), threads // 2)
+    numbers = min(NUMBERS_A_THREAD, ACCESSES_A_THREAD * 8 * layout.alignment // layout.bits)
+    return min(max(1, threads * numbers // layout.columns), threads // 2)
 
 
 @jit
