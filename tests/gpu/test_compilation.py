@@ -7,8 +7,10 @@ import torch
 
 import holdall
 from holdall import EmbeddingBagCollection, KeyedJaggedTensor
+from holdall.nn import deferred
 from tests.cases import OPTIMIZERS, assert_near, config, decoded, exactly, weights_of
 from tests.gpu.simulator.driver import DRIVER
+from tests.gpu.simulator.ptx.memory import GlobalMemory
 from tests.reference import Optimizer
 
 WIDEST_ACCESS = re.compile(r"(ld|st)\.global[.\w]*\.(?:v4\.b32|v2\.b64)")
@@ -16,7 +18,7 @@ WIDEST_ACCESS = re.compile(r"(ld|st)\.global[.\w]*\.(?:v4\.b32|v2\.b64)")
 FAMILIES = {
     "fill_uniform": set(), "quantize_rows": {"ld", "st"}, "pool": {"ld", "st"}, "sample_weight_gradient": {"ld"},
     "list_terms": set(), "carry": {"ld", "st"}, "update_rows": {"ld", "st"}, "list_rows": {"ld", "st"},
-    "sum_squares": {"ld"}, "add_parts": set(), "report_if": set(),
+    "sum_squares": {"ld"}, "add_parts": set(), "check_counts": set(), "report_if": set(),
 }  # fmt: skip
 
 
@@ -34,6 +36,14 @@ def launched(request, monkeypatch):
 def capability(request, monkeypatch):
     monkeypatch.setattr(DRIVER, "capability", request.param)
     return request.param
+
+
+@pytest.fixture
+def accessed(monkeypatch):
+    """The addresses and the size of each access to global memory."""
+    log, access = [], GlobalMemory.access
+    monkeypatch.setattr(GlobalMemory, "access", lambda *given: (log.append(given[2:4]), access(*given)))
+    return log
 
 
 def accesses(kernel):
@@ -66,6 +76,7 @@ def test_every_family_compiles_with_wide_accesses_and_is_right(device, capabilit
     assert_near(table, torch.tensor(reference.table), rtol=2**-10)
     assert_near(decoded(holdall.quantize(tables, "fp8").embedding_bags["a"]), table.cpu().double(), 2**-4, 2**-10)
     holdall.EmbeddingCollection([config("a", 5, 64, data_type="FP16")], device)(batch)
+    deferred.checked_rows(batch.values(), 5, "a row is out of range")
 
     assert {kernel.name for kernel in launched} == FAMILIES.keys()
     for kernel in launched:
@@ -73,7 +84,7 @@ def test_every_family_compiles_with_wide_accesses_and_is_right(device, capabilit
         assert accesses(kernel) >= FAMILIES[kernel.name], kernel.name
 
 
-def test_rows_of_every_format_are_loaded_as_widely_as_they_are_aligned(device, capability, launched):
+def test_rows_of_every_format_are_loaded_as_widely_as_they_are_aligned(device, capability, launched, accessed):
     """Each of these rows has 32 bytes of codes, and a scale and a bias take 8 more in int8 and 4 in the rest."""
     widths = {"fp32": 8, "fp16": 16, "fp8": 32, "int8": 32, "int4": 64, "int2": 128}
     configs = [config(name, 3, width, feature_names=["a"]) for name, width in widths.items()]
@@ -82,10 +93,13 @@ def test_rows_of_every_format_are_loaded_as_widely_as_they_are_aligned(device, c
     pooled = tables.to(device)(batch_of(torch.tensor([[0, 2]]), device)).values()
     assert_near(pooled[0], torch.cat([each[0] + each[2] for each in rows]))
 
-    (kernel,) = launched
-    sizes = dict(re.findall(r"(#blocked\d*) = #ttg.blocked<{sizePerThread = \[1, (\d+)\]", kernel.ttgir))
-    loads = re.findall(r"tt.load .* : tensor<\d+x\d+x!tt.ptr<[fi](\d+)>, (#blocked\d*)>", kernel.ttgir)
-    assert [int(bits) // 8 * int(sizes[layout]) for bits, layout in loads[::2]] == [16, 16, 16, 8, 4, 4]
+    def sizes_of_loads(table):
+        """Of the first row's codes."""
+        start = table.data_ptr()
+        return {size for addresses, size in accessed if ((start <= addresses) & (addresses < start + 32)).any()}
+
+    assert len(launched) == 1
+    assert [*map(sizes_of_loads, tables.parameters())] == [{16}, {16}, {16}, {8}, {4}, {4}]
 
 
 def test_other_batch_sizes_and_learning_rates_compile_nothing(device, launched):

@@ -121,7 +121,17 @@ def test_bad_inverse_indices_leave_the_device_usable(device):
     assert_same(tables(jagged(a=[[1]]).to(device))["a"][0], tables.embedding_bags["a"].weight[1])
 
 
-def test_a_wrong_length_per_key_is_caught(device):
-    tables, ones = EmbeddingCollection([config("a"), config("b")], device), torch.ones(4, dtype=int, device=device)
-    with refused("length_per_key"):
-        tables(KeyedJaggedTensor(["a", "b"], ones, lengths=ones, length_per_key=[1, 3]))
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [
+        ([1, 1, 1, 1], "lengths do not add up to its length_per_key"),
+        ([1, 1, 3, -1], "row 3 has a negative length"),
+        ([1, 1, 1, 2], "there are 4 values, but the closing offset"),
+    ],
+)
+def test_a_wrong_length_per_key_is_named_if_the_lengths_are_sound(device, unheard, lengths, message):
+    """It sends the id 15 to a table that is too small, which is not the id's fault."""
+    tables = EmbeddingCollection([config("a", rows=20), config("b")], device)
+    ids, lengths = torch.tensor([[1, 15, 2, 3], lengths], device=device)
+    with refused(message):
+        tables(KeyedJaggedTensor(["a", "b"], ids, lengths=lengths, length_per_key=[1, 3]))

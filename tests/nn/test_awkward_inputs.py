@@ -248,8 +248,14 @@ def test_a_sequence_lookup_checks_ids_and_lengths(device):
     tables = EmbeddingCollection([config("a")], device=device)
     with refused("id 10, in position 2 of feature 'a'", IndexError):
         tables(jagged(a=[[1], [2, 10]]).to(device))
-    with refused("negative length" if device == "cpu" else "lengths are negative"):
-        tables(raw([1, 2], lengths=[3, -1]).to(device))
+    for message, batch in {
+        "^row 1 has a negative length, -1: its offsets fall from 3 to 2": raw([1, 2], lengths=[3, -1]),
+        "^row 601 has a negative length, -1": raw([1, 2], "xa", lengths=[1] + [0] * 599 + [2, -1]),
+        r"^there are 2 values, but the closing offset \(the sum of the lengths\) is 3": raw([1, 2], lengths=[2, 1]),
+        "^offsets must start at 0, not 1": raw([1, 2], offsets=[1, 2]),
+    }.items():
+        with refused(message):
+            tables(batch.to(device))
 
 
 @pytest.mark.parametrize(

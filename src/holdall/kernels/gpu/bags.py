@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from holdall.kernels.gpu.faults import BAD_ID, FALLING_OFFSETS, FIRST_OFFSET, LAST_OFFSET, Alarm, report
-from holdall.kernels.gpu.language import first_above, jit
+from holdall.kernels.gpu.faults import BAD_ID, FALLING_OFFSETS, FIRST_OFFSET, LAST_OFFSET, MISCOUNTED, Alarm, report
+from holdall.kernels.gpu.language import first_above, jit, kernel
 
+CHECKS_A_PROGRAM = tl.constexpr(512)
 _IDS_AT_ONCE = tl.constexpr(256)
 
 
@@ -74,6 +75,24 @@ def check_ids(bags: Bags, feature: tl.tensor, alarm: Alarm, skipped: tl.tensor) 
             at = tl.min(earliest)
             bag = bags.first + first_above(bags.offsets + bags.first + 1, bags.last - bags.first, at, 1)
             report(alarm, BAD_ID, feature, bag, tl.load(bags.ids + at), bags.rows)
+
+
+@kernel
+def check_counts(
+    offsets: tl.tensor, bag_count: tl.tensor, id_count: tl.tensor, marks: tl.tensor, mark_count: tl.tensor,
+    log: tl.tensor, bell: tl.tensor, subject: tl.tensor,
+) -> None:  # fmt: skip
+    """The offsets must be sound, and agree with the host's `marks`: some bags' numbers, and then their offsets."""
+    alarm, first = Alarm(log, bell, subject), tl.program_id(0).to(tl.int64) * CHECKS_A_PROGRAM
+    if first == 0:
+        check_ends(offsets, bag_count, id_count, alarm)
+    last = tl.minimum(first + CHECKS_A_PROGRAM, bag_count)
+    check_offsets(Bags(None, id_count, offsets, first, last, None, None), 0, alarm, CHECKS_A_PROGRAM)
+    mark = first + tl.arange(0, CHECKS_A_PROGRAM)
+    live = mark < mark_count
+    found = tl.load(offsets + tl.load(marks + mark, live, other=0), live, other=0)
+    if tl.max((found != tl.load(marks + mark_count + mark, live, other=0)).to(tl.int32)) > 0:
+        report(alarm, MISCOUNTED, 0, 0, 0, 0)
 
 
 @jit

@@ -15,9 +15,10 @@ from holdall.kernels.gpu.language import Word, jit, kernel
 FALLING_OFFSETS = tl.constexpr(0)
 FIRST_OFFSET = tl.constexpr(1)
 LAST_OFFSET = tl.constexpr(2)
-BAD_ID = tl.constexpr(3)
-OTHER = tl.constexpr(4)
-KINDS = 5
+MISCOUNTED = tl.constexpr(3)
+BAD_ID = tl.constexpr(4)
+OTHER = tl.constexpr(5)
+KINDS = 6
 
 
 class Fault(NamedTuple):

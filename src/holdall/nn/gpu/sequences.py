@@ -4,11 +4,13 @@ from itertools import accumulate
 
 from holdall.errors import InputError
 from holdall.jagged import KeyedJaggedTensor
+from holdall.kernels.gpu import bags
 from holdall.nn.gpu import watch
 from holdall.nn.gpu.memory import NOT_WARM, is_capturing, on, upload, words
+from holdall.nn.storage import plain
 
 _MISCOUNTED = (
-    "a batch's lengths are negative, or do not add up to its count of values or to its length_per_key. "
+    "a batch's lengths do not add up to its length_per_key. "
     "A sequence lookup in a CUDA graph needs the same count of ids for each key at every replay"
 )
 
@@ -19,9 +21,11 @@ def ids_per_key(batch: KeyedJaggedTensor) -> list[int]:
             if is_capturing(device):
                 raise InputError(NOT_WARM)
             return batch.length_per_key()
-        places = [*accumulate(batch.stride_per_key(), initial=0)]
-        first_bags, starts = upload(words([places, accumulate(counts, initial=0)]), device).view(2, -1)
-        offsets = batch.offsets()
-        wrong = (offsets.index_select(0, first_bags) != starts).any() | (offsets[1:] < offsets[:-1]).any()
-        watch.of(device).report_if(wrong, _MISCOUNTED)
+        marks = words(accumulate(sizes, initial=0) for sizes in (batch.stride_per_key(), counts))
+        offsets, alarm = plain(batch.offsets()), watch.of(device).alarm(watch.subject(_MISCOUNTED, _MISCOUNTED))
+        bag_count, mark_count = offsets.numel() - 1, len(counts) + 1
+        programs = -(-max(bag_count, mark_count) // bags.CHECKS_A_PROGRAM.value)
+        bags.check_counts[(programs,)](
+            offsets, bag_count, batch.values().shape[0], upload(marks, device), mark_count, *alarm
+        )
         return counts

@@ -72,16 +72,17 @@ class Watch:
 
 def _error(kind: int, fault: faults.Fault) -> HoldallError:
     about = _subjects[fault.subject]
+    if kind == faults.FIRST_OFFSET:
+        return offsets.bad_start(fault.found)
+    if kind == faults.LAST_OFFSET:
+        return offsets.bad_end(fault.found, fault.against)
     if isinstance(about, str):
-        return InputError(about)
+        falls = kind == faults.FALLING_OFFSETS
+        return offsets.falling(f"row {fault.bag}", fault.against, fault.found) if falls else InputError(about)
     if kind == faults.BAD_ID:
         return wording.bad_id(about, fault.feature, fault.bag, id=fault.found, rows=fault.against)
-    if kind == faults.FALLING_OFFSETS:
-        bag = wording.name_bag(about, [*about.key_numbers, *about.unread_keys][fault.feature], fault.bag)
-        return offsets.falling(bag, fault.against, fault.found)
-    return (
-        offsets.bad_start(fault.found) if kind == faults.FIRST_OFFSET else offsets.bad_end(fault.found, fault.against)
-    )
+    bag = wording.name_bag(about, [*about.key_numbers, *about.unread_keys][fault.feature], fault.bag)
+    return offsets.falling(bag, fault.against, fault.found)
 
 
 _watches: dict[torch.device, Watch] = {}
