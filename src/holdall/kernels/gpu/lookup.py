@@ -12,7 +12,7 @@ import triton.language as tl
 from holdall.kernels.gpu.bags import Bags, check_ends, check_ids, check_offsets, extents, reciprocal, rows_at
 from holdall.kernels.gpu.faults import Alarm
 from holdall.kernels.gpu.language import Static, Word, first_above, jit, kernel, reader
-from holdall.kernels.gpu.rows import Layout, load_rows, store_rows, within, zero_tile
+from holdall.kernels.gpu.rows import Layout, addresses_of, load_rows, store_rows, within, zero_tile
 
 # Ids of a bag whose rows are asked for together. More hide more of the wait in long bags, and idle in short ones.
 IDS_A_STEP = tl.constexpr(2)
@@ -120,7 +120,7 @@ def _add_up(feature: Feature, bags: Bags, sample_weights: tl.tensor, out: tl.ten
             done += 1
     if KIND.pooling == "mean":
         total *= reciprocal(count)[:, None]
-    store_rows((out + _place(feature, bag)).to(tl.int64), bag < bags.last, feature.width, total, KIND.out)
+    store_rows(addresses_of(out, _place(feature, bag)), bag < bags.last, feature.width, total, KIND.out)
 
 
 @jit
@@ -135,7 +135,7 @@ def _take_maximum(feature: Feature, bags: Bags, out: tl.tensor, winners: tl.tens
         best, source = tl.where(wins, tile, best), tl.where(wins, (start + done)[:, None], source)
         done += 1
     place, live = _place(feature, bag), bag < bags.last
-    store_rows((out + place).to(tl.int64), live, feature.width, best, KIND.out)
+    store_rows(addresses_of(out, place), live, feature.width, best, KIND.out)
     columns = tl.arange(0, KIND.out.columns)[None, :]
     tl.store(winners + place[:, None] + columns, source, live[:, None] & within(feature.width, KIND.out))
 
@@ -143,7 +143,7 @@ def _take_maximum(feature: Feature, bags: Bags, out: tl.tensor, winners: tl.tens
 @jit
 def _multiply(feature: Feature, bags: Bags, out: tl.tensor, gradients: tl.tensor, KIND: tl.constexpr) -> None:
     bag, start, length, _sound = extents(bags, KIND.height)
-    gradient = load_rows((out + _place(feature, bag)).to(tl.int64), bag < bags.last, feature.width, KIND.out)
+    gradient = load_rows(addresses_of(out, _place(feature, bag)), bag < bags.last, feature.width, KIND.out)
     longest, share = tl.max(length), tl.full(length.shape, 1.0, tl.float32)
     if KIND.pooling == "mean":
         seen, count = 0, tl.zeros_like(length)

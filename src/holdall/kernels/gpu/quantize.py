@@ -9,7 +9,7 @@ from typing import Any
 import triton.language as tl
 
 from holdall.kernels.gpu.language import Static, kernel
-from holdall.kernels.gpu.rows import Layout, load_rows, store_codes, store_scaling, within
+from holdall.kernels.gpu.rows import Layout, addresses_of, load_rows, store_codes, store_scaling, within
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +31,11 @@ def quantize_rows(
     program = tl.program_id(0).to(tl.int64)
     row = program * SPEC.height + tl.arange(0, SPEC.height)
     live, inside = row < rows, within(width, SPEC.source)
-    numbers = load_rows((source + row * width).to(tl.int64), live, width, SPEC.source)
+    numbers = load_rows(addresses_of(source, row * width), live, width, SPEC.source)
     fits = tl.min((tl.abs(numbers) <= SPEC.largest).to(tl.int32), 1) > 0
     tl.atomic_min(first_bad, tl.min(tl.where(fits, rows, row)), sem="relaxed")
 
-    addresses = (target + row * target_stride).to(tl.int64)
+    addresses = addresses_of(target, row * target_stride)
     if SPEC.fit is None:
         codes = SPEC.target.encode(numbers)
         read = SPEC.target.decode(codes)

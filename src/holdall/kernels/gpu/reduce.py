@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from holdall.kernels.gpu.language import first_above, jit, kernel
-from holdall.kernels.gpu.rows import store_rows
+from holdall.kernels.gpu.rows import addresses_of, store_rows
 from holdall.kernels.gpu.runs import Runs, Table, each_run, read_table
 
 _PARTS_AT_ONCE = tl.constexpr(1024)
@@ -26,8 +26,8 @@ def _list(
     sums: tl.tensor, KIND: tl.constexpr,
 ) -> None:  # fmt: skip
     ranks, gradients = listing
-    starts = gradients + tl.load(ranks + place, live, other=0) * table.width
-    store_rows(starts.to(tl.int64), live, table.width, sums, KIND.gradient)
+    starts = addresses_of(gradients, tl.load(ranks + place, live, other=0) * table.width)
+    store_rows(starts, live, table.width, sums, KIND.gradient)
 
 
 @kernel

@@ -75,6 +75,12 @@ def zero_tile(HEIGHT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def addresses_of(array: tl.tensor, elements: tl.tensor) -> tl.tensor:
+    """Summed as integers: Triton 3.9 folds a pointer's cast to an integer and back, and loses the hint of alignment."""
+    return array.to(tl.int64) + elements.to(tl.int64) * array.dtype.element_ty.itemsize
+
+
+@jit
 def load_rows(addresses: tl.tensor, live: tl.tensor, width: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """The rows that start at those addresses. Those that are not `live` are not read, and give zeros."""
     pointers, inside = _words(addresses, live, width, LAYOUT)
