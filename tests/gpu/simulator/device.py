@@ -488,6 +488,12 @@ def interpret_kernels():
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
     builder.options = replace(builder.options, sanitize_overflow=False)
 
+    # It gives a comparison the type of its operands, so a scalar one would spread to integers, which are no mask.
+    def splat(shape, scalar, splat=builder.create_splat):
+        return splat(shape, replace(scalar, dtype=interpreter.tl.int1) if scalar.data.dtype == bool else scalar)
+
+    builder.create_splat = splat
+
 
 def emulate_kernels():
     """Compiles kernels as for a GPU and runs their PTX, which may touch live allocations alone."""
