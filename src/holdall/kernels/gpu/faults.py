@@ -49,7 +49,7 @@ def report(
         facts = alarm.subject, feature, bag, found, against
         for place in tl.static_range(len(facts)):
             tl.store(fault + 1 + place, facts[place])
-        tl.store(alarm.log, 1)
+        tl.atomic_xchg(alarm.log, 1)  # other programs may be reading it
         tl.store(alarm.bell, 1)
 
 

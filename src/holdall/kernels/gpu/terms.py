@@ -45,7 +45,7 @@ def list_terms(
     sources: tl.tensor, source_count: tl.tensor, keys: tl.tensor, terms: tl.tensor,
     log: tl.tensor, bell: tl.tensor, subject: tl.tensor,
 ) -> None:  # fmt: skip
-    """An id that is bad or is padding leaves its key as it was."""
+    """An id that is bad or is padding leaves its key as it was, and so does every id while the device is halted."""
     source = _read_source(sources, first_above(sources, source_count, tl.program_id(0), _SOURCE_WORDS) - 1)
     first = (tl.program_id(0) - source.first_program).to(tl.int32) * BAGS_A_PROGRAM
     last = tl.minimum(first + BAGS_A_PROGRAM, source.bags).to(tl.int32)
@@ -62,9 +62,12 @@ def list_terms(
         if source.mean != 0:
             share *= reciprocal(_count(bags, start, length))
         sample_weights = source.sample_weights.to(tl.pointer_type(tl.float32))
+        # After a lookup's fault, bags may overlap. Threads can see the flag differently, so it must not steer them.
+        running = tl.load(log) == 0
         done, longest = 0, tl.max(length)
         while done < longest:
             position, row, counts = _step(bags, start, length, done)
+            counts &= running
             weight = tl.load(sample_weights + position, counts & (source.sample_weights != 0), other=1.0)
             term = source.first_term + position
             tl.store(keys + term, (source.first_key + row).to(keys.dtype.element_ty), counts)
