@@ -26,16 +26,17 @@ class Timing:
         return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
 
 
-def race(sides, batches, turns, rest=0.0):
+def race(sides, batches, turns, rest=0.0, agree=lambda count: count):
     """`sides` maps names to functions of a batch's number. Each turn gives one median for each side.
 
     Sides with threads of their own need a `rest` before each turn, in which the last side's stop spinning.
-    Turns are then longer, so that waking up is a small part of them.
+    Turns are then longer, so that waking up is a small part of them. Processes that race together must `agree`
+    on the count of calls in a turn.
     """
     calls, cursors = {}, dict.fromkeys(sides, 0)
     for name, side in sides.items():
         warm = [_time(side, number) for number in range(batches)]
-        calls[name] = max(1, round(max(TURN_SECONDS, 2 * rest) / statistics.median(warm)))
+        calls[name] = agree(max(1, round(max(TURN_SECONDS, 2 * rest) / statistics.median(warm))))
     medians = {name: [] for name in sides}
     for turn in range(turns):
         for name in list(sides)[:: -1 if turn % 2 else 1]:

@@ -16,6 +16,8 @@ from holdall.optim.base import FusedOptimizer
 WIRE = 4  # what a byte costs to send or receive. More keeps tables whole and replicates more; less evens out lookups
 UNFUSED = 4  # how much dearer a row is to update when its columns must agree on a sum
 SMALLEST_READ = 64  # a cache line
+LOOKUP = 100_000  # the Python that each block takes for each rank and feature
+AVERAGE = 1_000_000  # and that of averaging one replica's gradient
 
 
 class Training(NamedTuple):
@@ -43,31 +45,36 @@ class Demand(NamedTuple):
     rows: int
     width: int
     itemsize: int
+    lookups: int  # one for each rank and feature
     bags: float
     ids: float
     pools: bool
     training: Training
 
-    def blocks(self, kind: str, count: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The memory and the cost of each of so many."""
-        rows, width = np.full(count, float(self.rows)), np.full(count, float(self.width))
-        share = np.full(count, 1 / count if kind == REPLICATED else 1.0)  # of the ids
-        if kind == ROW_WISE:
-            rows = _cut(self.rows, count)
-            share = rows / self.rows
-        elif kind == COLUMN_WISE:
-            width = _cut(self.width, count)
-        state = 4 * (self.training.per_element * width + self.training.per_row)
-        row_bytes = width * self.itemsize
-        # A row is read by the lookup, and then read and written along with its state.
-        update = 2 * np.maximum(row_bytes + state, SMALLEST_READ)
-        update *= UNFUSED if kind == COLUMN_WISE and self.training.sums_rows else 1
-        work = self.ids * share * (np.maximum(row_bytes, SMALLEST_READ) + update)
-        if kind == REPLICATED:  # its gradient is averaged as a dense one, with a mark for each row
-            gradient = 4 * rows * (width + 1)
-            return rows * (row_bytes + state) + 2 * gradient, work + 2 * WIRE * gradient
-        vectors, lengths = (self.bags, self.bags) if self.pools else (self.ids * share, 0)
-        return rows * (row_bytes + state), work + WIRE * 4 * (self.ids * share + lengths + 2 * vectors * width)
+
+class Blocks(NamedTuple):
+    memory: NDArray[np.float64]  # of each
+    cost: NDArray[np.float64]
+
+
+def blocks(demand: Demand, kind: str, count: int) -> Blocks:
+    rows, width = np.full(count, float(demand.rows)), np.full(count, float(demand.width))
+    ids, training = np.full(count, demand.ids / count if kind == REPLICATED else demand.ids), demand.training
+    if kind == ROW_WISE:
+        rows = _cut(demand.rows, count)
+        ids = ids * rows / demand.rows
+    elif kind == COLUMN_WISE:
+        width = _cut(demand.width, count)
+    weights = width * demand.itemsize
+    row_bytes = weights + 4 * (training.per_element * width + training.per_row)
+    # A row is read by the lookup, and then read and written along with its state.
+    update = 2 * np.maximum(row_bytes, SMALLEST_READ) * (UNFUSED if kind == COLUMN_WISE and training.sums_rows else 1)
+    work = ids * (np.maximum(weights, SMALLEST_READ) + update)
+    if kind == REPLICATED:  # its gradient is averaged as a dense one, with a mark for each row
+        gradient = 4 * rows * (width + 1)
+        return Blocks(rows * row_bytes + 2 * gradient, work + 2 * WIRE * gradient + AVERAGE)
+    vectors, lengths = (demand.bags, demand.bags) if demand.pools else (ids, 0)
+    return Blocks(rows * row_bytes, work + WIRE * 4 * (ids + lengths + 2 * vectors * width) + LOOKUP * demand.lookups)
 
 
 def _cut(size: int, count: int) -> NDArray[np.float64]:

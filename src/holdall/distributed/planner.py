@@ -1,25 +1,19 @@
-"""Choosing where tables go: cut the large ones, then put each, largest first, on the ranks that are least busy.
-
-That is tried with cuts of several sizes. Of the layouts that fit, the one with the lowest peaks wins.
-"""
+"""From a model and a user's wishes to a plan, or to the reason why there is none."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import nn
 
 from holdall.distributed import inventory, team
-from holdall.distributed.costs import Demand, Training
+from holdall.distributed.costs import Demand, Training, blocks
+from holdall.distributed.packing import Layout, Problem
 from holdall.distributed.placement import (
-    COLUMN_WISE,
     REPLICATED,
-    ROW_WISE,
     TABLE_WISE,
     Placement,
     ShardingPlan,
@@ -27,12 +21,6 @@ from holdall.distributed.placement import (
 )  # fmt: skip
 from holdall.errors import InputError, MissingKeyError
 from holdall.optim import RowWiseAdagrad
-
-# The largest block to leave uncut, as a share of what a rank holds or does on average. Smaller blocks pack more evenly,
-# but each block of rows sends a vector for every bag.
-GRAINS = (math.inf, 1.0, 0.5, 0.25, 0.1)
-NARROWEST = 16  # columns in a block: fewer would not fill a cache line
-SLIGHT = 256 * 2**20  # bytes: an imbalance of much less than this is not worth any traffic
 
 
 def plan(
@@ -58,16 +46,14 @@ def plan(
     entries, training, room = inventory.tables_of(model), Training.of(optimizer), _bytes(memory_per_rank)
     if any(entry.table._shard for entry in entries):
         raise InputError("the model is sharded already")
-    demands = _demands(entries, training, world_size * batch_size, ids_per_bag)
+    demands = _demands(entries, training, world_size, batch_size, ids_per_bag)
     fixed = _fixed(entries, overrides or {}, world_size)
     # A dense parameter has a gradient, a copy of that to be averaged, and state of its own shape.
     dense = inventory.other_bytes(model, entries, 2 + training.per_element + training.per_row)
 
-    problem = _Problem(demands, fixed, int(world_size), dense, room)
-    layouts = [*problem.layouts()]
-    if not (fitting := [layout for layout in layouts if layout.memory.max() <= room]):
-        raise InputError(_misfit(problem, min(layouts, key=lambda layout: layout.memory.max()), entries))
-    best = min(fitting, key=problem.peaks)
+    problem = Problem(demands, fixed, int(world_size), dense, room)
+    if (best := problem.solve()).memory.max() > room:
+        raise InputError(_misfit(problem, best, entries))
     return ShardingPlan(
         problem.size,
         {entry.path: (demand.rows, demand.width) for entry, demand in zip(entries, demands, strict=True)},
@@ -77,66 +63,10 @@ def plan(
     )
 
 
-class _Layout(NamedTuple):
-    placements: list[tuple[str, Sequence[int]]]
-    memory: NDArray[np.float64]  # of each rank
-    cost: NDArray[np.float64]
-
-
-class _Problem:
-    def __init__(self, demands: list[Demand], fixed: dict[int, Placement], size: int, dense: int, room: float) -> None:
-        self.demands, self.fixed, self.size, self.dense, self.room = demands, fixed, size, dense, room
-        self.whole = np.array([demand.blocks(TABLE_WISE, 1) for demand in demands]).reshape(-1, 2)
-        memory, cost = self.whole.sum(0) / size
-        self._fair = memory, cost  # what a rank would have if all were even
-        self._scale = min(memory + SLIGHT, max(room - dense, 1)), cost or 1.0
-
-    def layouts(self) -> Iterator[_Layout]:
-        for grain, replicates in product(GRAINS, (True, False)):
-            yield self._packed([self._cut(number, grain, replicates) for number in range(len(self.demands))], 1.0)
-        # Where memory is tight, it alone counts.
-        for grain in (*GRAINS, 0.0):
-            counts = np.ceil(self.whole[:, 0] / max(grain * self._fair[0], 1)).clip(1, self.size).astype(int)
-            yield self._packed([(ROW_WISE if count > 1 else TABLE_WISE, count) for count in counts], 0.0)
-
-    def peaks(self, layout: _Layout) -> float:
-        return float(layout.memory.max() / (self._fair[0] + SLIGHT) + layout.cost.max() / self._scale[1])
-
-    def _cut(self, number: int, grain: float, replicates: bool) -> tuple[str, int]:
-        """The kind that costs least in all, and its count of blocks."""
-        demand, (memory, cost) = self.demands[number], self.whole[number]
-        needed = min(math.ceil(max(memory / self._scale[0], cost / self._scale[1]) / grain), self.size)
-        options = [(TABLE_WISE, 1)] if needed <= 1 else [(ROW_WISE, needed)]
-        if 1 < needed <= demand.width // NARROWEST:
-            options.append((COLUMN_WISE, len(Placement(COLUMN_WISE).settled("", demand.width, needed).ranks)))
-        if replicates and self.size > 1 and demand.training.takes_sums and demand.rows < demand.ids:
-            options.append((REPLICATED, self.size))
-        return min(options, key=lambda option: demand.blocks(*option)[1].sum()) if options[1:] else options[0]
-
-    def _packed(self, cuts: list[tuple[str, int]], cost_weight: float) -> _Layout:
-        for number, fixed in self.fixed.items():
-            cuts[number] = fixed.kind, len(fixed.ranks) or 1
-        blocks = [demand.blocks(*cut) for demand, cut in zip(self.demands, cuts, strict=True)]
-        weights = 1 / self._scale[0], cost_weight / self._scale[1]
-        pinned = {number: [*each.ranks] for number, each in self.fixed.items() if each.ranks}
-        sizes = [memory[0] * weights[0] + cost[0] * weights[1] for memory, cost in blocks]
-        layout = _Layout([("", ())] * len(cuts), np.full(self.size, float(self.dense)), np.zeros(self.size))
-        for number in sorted(range(len(cuts)), key=lambda n: (n not in pinned and cuts[n][1] < self.size, -sizes[n])):
-            (kind, count), (memory, cost) = cuts[number], blocks[number]
-            if (ranks := pinned.get(number)) is None:
-                # What the block would add to the sum of the squares of each rank's memory and cost.
-                rise = layout.memory * (memory[0] * weights[0] ** 2) + layout.cost * (cost[0] * weights[1] ** 2)
-                rise[layout.memory + memory[0] > self.room] = math.inf
-                ranks = np.sort(np.lexsort((layout.memory, rise))[:count]).tolist()
-            layout.memory[ranks] += memory
-            layout.cost[ranks] += cost
-            layout.placements[number] = kind, ranks
-        return layout
-
-
 def _demands(
-    entries: list[inventory.Entry], training: Training, samples: int, ids_per_bag: float | Mapping[str, float]
-) -> list[Demand]:
+    entries: list[inventory.Entry], training: Training, size: int, batch_size: int,
+    ids_per_bag: float | Mapping[str, float],
+) -> list[Demand]:  # fmt: skip
     keys = {key for entry in entries for key in entry.keys}
     lengths = dict(ids_per_bag) if isinstance(ids_per_bag, Mapping) else dict.fromkeys(keys, ids_per_bag)
     for key, length in lengths.items():
@@ -146,8 +76,9 @@ def _demands(
             raise InputError(f"ids_per_bag must be finite and at least 0, not {length!r}")
     demands = []
     for _, table, read, pools, _ in entries:
-        (rows, width), ids = table.weight.shape, samples * sum(lengths.get(key, 1) for key in read)
-        demands.append(Demand(rows, width, table.weight.itemsize, samples * len(read), ids, pools, training))
+        (rows, width), lookups = table.weight.shape, size * len(read)
+        ids = size * batch_size * sum(lengths.get(key, 1) for key in read)
+        demands.append(Demand(rows, width, table.weight.itemsize, lookups, lookups * batch_size, ids, pools, training))
     return demands
 
 
@@ -184,11 +115,14 @@ def _bytes(size: float | str | None) -> float:
     return float(size)
 
 
-def _misfit(problem: _Problem, best: _Layout, entries: list[inventory.Entry]) -> str:
+def _misfit(problem: Problem, best: Layout, entries: list[inventory.Entry]) -> str:
     fullest, held = int(best.memory.argmax()), []
     for number, (kind, ranks) in enumerate(best.placements):
         if fullest in ranks:
-            entry, size = entries[number], problem.demands[number].blocks(kind, len(ranks))[0][ranks.index(fullest)]
+            entry, size = (
+                entries[number],
+                blocks(problem.demands[number], kind, len(ranks)).memory[ranks.index(fullest)],
+            )
             why = (
                 f", since {entry.whole_because}"
                 if entry.whole_because
@@ -197,7 +131,7 @@ def _misfit(problem: _Problem, best: _Layout, entries: list[inventory.Entry]) ->
             held.append((size, f"{in_units(size)} of table {entry.table.table_name!r} ({kind}{why})"))
     held.append((problem.dense, f"{in_units(problem.dense)} for the dense layers"))
     largest = ", ".join(text for size, text in sorted(held, reverse=True)[:4] if size)
-    total, advice = problem.whole[:, 0].sum(), "give each rank more memory"
+    total, advice = problem.total_memory, "give each rank more memory"
     if problem.dense < problem.room < problem.dense + total / problem.size:
         advice += f", use at least {math.ceil(total / (problem.room - problem.dense)):,} ranks"
     return (

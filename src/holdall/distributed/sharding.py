@@ -131,7 +131,7 @@ def _facts(model: nn.Module, placements: dict[str, Placement]) -> dict[str, str]
     """All that the ranks must agree on."""
     facts = {f"the plan for table {path!r}": f"{each.kind} on {[*each.ranks]}" for path, each in placements.items()}
     for name, each in chain(model.named_parameters(), model.named_buffers()):
-        facts[name] = f"{each.dtype} {[*each.shape]}{' on meta' * each.is_meta}{' that trains' * each.requires_grad}"
+        facts[name] = f"{each.dtype} {[*each.shape]}{' (meta)' * each.is_meta}{' (frozen)' * (not each.requires_grad)}"
     for path, module in model.named_modules():
         if isinstance(module, TableSet):
             facts[f"the features of {path or 'the model'}"] = f"{module._recipe}, {vars(module).get('_is_weighted')}"

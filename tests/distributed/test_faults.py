@@ -1,0 +1,132 @@
+"""Whatever goes wrong on one rank is a clear error on all."""
+
+import io
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import holdall
+from holdall import HoldallError, KeyedJaggedTensor
+from holdall.distributed import Placement, plan, prefetch, shard
+from tests.cases import config, jagged
+from tests.distributed.jobs import assert_part_of, batch, built, mean_loss, own_loss, sharded, train
+from tests.distributed.test_training import ADAGRAD, PLANS
+
+BAGS = {"a": [[0]], "b": [[0]], "c": [[0]], "d": [[0]]}
+ZEROS = torch.zeros(4, dtype=torch.int64)
+BAD = [
+    (jagged(**BAGS | {"b": [[1, 23]]}), IndexError, r"id 23, in \w+ \d of feature 'b', is out of range: table '\w' has 23"),
+    (jagged(**BAGS | {"c": [[-1]]}), IndexError, "id -1"),
+    (jagged(a=[[0]]), KeyError, "needs the feature"),
+    (KeyedJaggedTensor([*BAGS], ZEROS, lengths=torch.tensor([1, -1, 3, 1])), ValueError, "negative length"),
+    (KeyedJaggedTensor([*BAGS], ZEROS, offsets=torch.tensor([0, 1, 2, 3, 3])), ValueError, "closing offset"),
+    (KeyedJaggedTensor([*BAGS], ZEROS.float(), lengths=ZEROS + 1), ValueError, "int32 or int64"),
+    ("ids", ValueError, "takes a KeyedJaggedTensor"),
+]  # fmt: skip
+
+
+def bad_batches(rank, size):
+    for kind in PLANS:
+        model, whole = sharded(kind, size), built()
+        for bad, error, message in BAD:
+            for tables in (model.pooled, model.sequences):
+                with pytest.raises(error, match=f"on rank 1, .*{message}") as caught:
+                    tables(bad if rank == 1 else batch(rank, 0))
+                assert isinstance(caught.value, HoldallError)
+        prefetch(model.pooled, ids := BAD[0][0] if rank == 1 else batch(rank, 0))
+        with pytest.raises(IndexError, match="on rank 1, id 23"):
+            model(ids)
+
+        train(ADAGRAD(model.parameters()), own_loss(model, rank), range(1))
+        train(ADAGRAD(whole.parameters()), mean_loss(whole, size), range(1))
+        assert_part_of(model, whole)
+
+
+def test_a_bad_batch_raises_on_every_rank_and_training_can_go_on(ranks):
+    ranks(3, bad_batches)
+
+
+def disagreeing(rank, size):
+    def tables(rows=10, **options):
+        return holdall.EmbeddingBagCollection([config("p", rows)], **options)
+
+    model = tables()
+    with pytest.raises(HoldallError, match=r"ranks 0 and 2: the plan for table .*p' is table_wise on \[0\] .*\[1\]"):
+        shard(model, plan(model, overrides={"p": Placement("table_wise", rank // 2)}))
+    with pytest.raises(HoldallError, match=r"p.weight is torch.float32 \[10, 4\] on one and torch.float32 \[11, 4\]"):
+        shard(tables(10 + rank))
+    with pytest.raises(HoldallError, match="the features of the model"):
+        shard(tables(is_weighted=rank == 1))
+    with pytest.raises(HoldallError, match="on rank 2, the plan is for 4 ranks, but the job has 3"):
+        shard(model, plan(model, 3 + rank // 2))
+    with pytest.raises(HoldallError, match=r"of the shape \(10, 4\) in the model, but of the shape \(9, 4\)"):
+        shard(model, plan(tables(9)))
+    shard(model)
+    with pytest.raises(HoldallError, match="sharded already"):
+        shard(model)
+
+    model = sharded("row_wise", size)
+    with pytest.raises(HoldallError, match="ranks 0 and 1 are out of step"):
+        (model.sequences if rank else model.pooled)(batch(rank, 0))
+    with pytest.raises(HoldallError, match="out of step"), torch.set_grad_enabled(rank == 0):
+        model(batch(rank, 0))
+
+
+def test_ranks_that_disagree(ranks):
+    ranks(3, disagreeing)
+
+
+def losing_a_rank(rank, size, how):
+    model = sharded("mixed", size, sharding={"timeout": 2})
+    train(optimizer := ADAGRAD(model.parameters()), own_loss(model, rank), range(1))
+    loss, started = model(batch(rank, 1)), time.monotonic()
+    if rank == size - 1:
+        os.kill(os.getpid(), how)
+    with pytest.raises(HoldallError, match=f"rank {rank} lost contact with the others while .* within 2 s"):
+        loss.backward()
+        optimizer.step()
+    return time.monotonic() - started
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
+def test_a_rank_that_dies_or_stops(ranks, how):
+    assert max(ranks(3, losing_a_rank, how, dying=[2])[:2]) < 30  # the process group's own time-out is 60 s
+
+
+def misuse(rank, size):
+    model, ids = sharded("row_wise", size), batch(rank, 0)
+    table = model.pooled.embedding_bags["q"]
+    for message, attempt in [
+        ("cannot be quantized", lambda: holdall.quantize(model, "int8")),
+        ("cannot be compiled", lambda: holdall.compile(model, ids)),
+        ("cannot be pickled", lambda: torch.save(model, io.BytesIO())),
+        ("only its collection", lambda: table(torch.tensor([[0]]))),
+        ("cannot be replaced", lambda: setattr(table, "weight", nn.Parameter(table.weight.detach()))),
+        ("no sharded collection", lambda: prefetch(built(), ids)),
+        ("max_norm", lambda: shard(nn.Embedding(3, 2, max_norm=1))),
+        ("no module that holds it", lambda: shard(nn.ParameterList([torch.empty(1, device="meta")]))),
+        ("exchange_dtype", lambda: shard(built(), exchange_dtype=torch.int8)),
+    ]:
+        with pytest.raises(HoldallError, match=message):
+            attempt()
+    prefetch(model, ids)
+    ids.values().zero_()
+    with pytest.raises(HoldallError, match="changed between its prefetch and its lookup"):
+        model(ids)
+
+    model = sharded("column_wise", size)
+    weight = model.pooled.embedding_bags["r"].weight
+    (model(batch(rank, 0)) + weight[20 + rank].sum()).backward()
+    with pytest.raises(HoldallError, match="column shards of table 'r' have gradients for different rows"):
+        ADAGRAD(model.parameters()).step()
+    assert_part_of(model, built(), tolerance=0)
+    dist.barrier()
+
+
+def test_what_a_sharded_model_cannot_do(ranks):
+    ranks(2, misuse)
