@@ -20,7 +20,7 @@ from tests.distributed.test_training import ADAGRAD, PLANS
 BAGS = {"a": [[0]], "b": [[0]], "c": [[0]], "d": [[0]]}
 ZEROS = torch.zeros(4, dtype=torch.int64)
 BAD = [
-    (jagged(**BAGS | {"b": [[1, 23]]}), IndexError, r"id 23, in \w+ \d of feature 'b', is out of range: table '\w' has 23"),
+    (jagged(**BAGS | {"b": [[1, 23]]}), IndexError, r"id 23, in \w+ \d of feature 'b', is out of range: .* 23 rows"),
     (jagged(**BAGS | {"c": [[-1]]}), IndexError, "id -1"),
     (jagged(a=[[0]]), KeyError, "needs the feature"),
     (KeyedJaggedTensor([*BAGS], ZEROS, lengths=torch.tensor([1, -1, 3, 1])), ValueError, "negative length"),
@@ -83,13 +83,12 @@ def test_ranks_that_disagree(ranks):
 
 def losing_a_rank(rank, size, how):
     model = sharded("mixed", size, sharding={"timeout": 2})
-    train(optimizer := ADAGRAD(model.parameters()), own_loss(model, rank), range(1))
+    train(ADAGRAD(model.parameters()), own_loss(model, rank), range(1))
     loss, started = model(batch(rank, 1)), time.monotonic()
     if rank == size - 1:
         os.kill(os.getpid(), how)
     with pytest.raises(HoldallError, match=f"rank {rank} lost contact with the others while .* within 2 s"):
         loss.backward()
-        optimizer.step()
     return time.monotonic() - started
 
 

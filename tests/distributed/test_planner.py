@@ -81,7 +81,7 @@ def test_a_plan_is_found_when_memory_is_just_enough(seed):
 def test_overrides_hold_and_the_rest_makes_room():
     from torchrec.distributed.types import ShardingType
 
-    model = tables(**{name: (10**7, 5) for name in "abcdef"})
+    model = tables(**dict.fromkeys("abcdef", (10**7, 5)))
     given = {
         "a": Placement("table_wise", 3), "embedding_bags.b": "row_wise", "c": ShardingType.COLUMN_WISE,
         "d": ShardingType.DATA_PARALLEL, "e": Placement("row_wise", [2, 0]), "f": "table-wise",

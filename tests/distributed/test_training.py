@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import holdall
+from benchmarks.sharding import bytes_a_step, ours
+from benchmarks.workloads import Workload
 from holdall.distributed import plan, prefetch, shard
 from tests.cases import OPTIMIZERS, Case, assert_near, assert_same, config, exactly, jagged
 from tests.distributed.jobs import KINDS, assert_part_of, batch, built, mean_loss, own_loss, sharded, train
@@ -279,12 +281,11 @@ def test_tables_outside_collections_and_parameters_that_some_ranks_use(ranks):
     ranks(2, outside_collections)
 
 
-def traffic(rank, size, tables):
-    """The collectives of a step, and the bytes that they are given to send."""
-    samples, bag, width, names = 16, 3, 8, [f"t{number}" for number in range(tables)]
-    model = nn.Sequential(holdall.EmbeddingBagCollection([config(name, 40, width) for name in names]), nn.Linear(1, 1))
+def collectives(rank, size, tables):
+    names = [f"t{number}" for number in range(tables)]
+    model = nn.Sequential(holdall.EmbeddingBagCollection([config(name, 40, 8) for name in names]), nn.Linear(1, 1))
     shard(model, plan(model, overrides={name: KINDS[number % 4] for number, name in enumerate(names)}))
-    optimizer, ids = ADAGRAD(model.parameters()), jagged(**dict.fromkeys(names, [[0, 1, 39][:bag]] * samples))
+    optimizer, ids = ADAGRAD(model.parameters()), jagged(**dict.fromkeys(names, [[0, 1, 39]] * 16))
     for _ in range(2):
         with torch.profiler.profile() as profile:
             model[1](model[0](ids).values().sum(1, keepdim=True)).sum().backward()
@@ -295,9 +296,27 @@ def traffic(rank, size, tables):
 
 
 def test_the_count_of_collectives_does_not_depend_on_the_tables(ranks):
-    few, many = (ranks(2, traffic, tables)[0] for tables in (4, 40))
+    few, many = (ranks(2, collectives, tables)[0] for tables in (4, 40))
     assert few == many
     assert len(few) == 4 + 1 + 1 + 2  # the lookup, the average, the norm, and the row sums of column shards
+
+
+def bytes_sent(rank, size, workload, kind):
+    tables = ours(workload, kind)
+    rows = torch.arange(workload.ids) % workload.rows
+    ids = holdall.KeyedJaggedTensor([*tables.embedding_bags], rows, offsets=next(workload.batches())[1])
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        tables(ids).values().sum().backward()
+    return sum(call.args[1].nbytes for call in exchange.call_args_list)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_the_traffic_is_what_the_docs_say(ranks, kind):
+    """But for headers, and the counts of bags and ids for each block."""
+    workload, blocks = Workload("small", tables=3, rows=30, width=6, batch=10, bag=3), 1 if kind == "table_wise" else 3
+    assert (
+        sum(ranks(3, bytes_sent, workload, kind)) == bytes_a_step(workload, kind, 3) + 3 * 3 * 32 + 2 * 3 * blocks * 16
+    )
 
 
 def beyond_int32(rank, size):
