@@ -94,6 +94,34 @@ def test_a_compiled_training_pass_matches_eager_at_any_batch_size(device, kind, 
         torch.testing.assert_close(ours.grad, expected.grad)
 
 
+def test_every_operator_stays_out_of_inductors_cuda_graphs():
+    """Each of them waits for the device or runs Python, but for one that is only ever traced."""
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("holdall::")}
+    assert "holdall::checked_rows" in names
+    for name in names - {"holdall::graph_input"}:
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.holdall, name.partition("::")[2]).default.tags, name
+
+
+@pytest.mark.inductor
+@torch.no_grad()
+def test_reduce_overhead_matches_eager(device):
+    if device != "cuda":
+        pytest.skip("it needs CUDA graphs")
+    padded = holdall.EmbeddingCollection([config("a")], device=device)
+    pooled = holdall.EmbeddingBagCollection([config("a")], device=device)
+    bounded = holdall.Embedding(10, 4, max_norm=1.0, device=device)
+
+    def model(ids, lengths, inverse):
+        sequences = padded(KeyedJaggedTensor(["a"], ids, lengths=lengths))["a"].to_padded_dense(2).sum(1)
+        bags = pooled(KeyedJaggedTensor(["a"], ids, lengths=lengths, inverse_indices=(["a"], inverse))).values()
+        return (sequences + bags + bounded(ids)).relu()
+
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # it warms up, records and then replays
+        inputs = [each.to(device) for each in (torch.randint(10, (3,)), torch.randperm(3), torch.randint(3, (1, 3)))]
+        torch.testing.assert_close(compiled(*inputs).clone(), model(*inputs))
+
+
 @pytest.mark.off_cpu(0)
 def test_compiled_code_serves_other_models_without_being_traced_again(device):
     batch = batch_of(5, device)

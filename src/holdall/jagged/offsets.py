@@ -59,7 +59,7 @@ def checked(offsets: Tensor, count: int) -> Tensor:
     return offsets
 
 
-@torch.library.custom_op("holdall::checked_offsets", mutates_args=())
+@torch.library.custom_op("holdall::checked_offsets", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _checked(offsets: Tensor, count: int) -> Tensor:
     require_sound(offsets, count)
     return offsets.clone(memory_format=torch.contiguous_format)
@@ -81,7 +81,7 @@ def _require_rows(rows: Tensor, count: int) -> None:
         raise InputError(f"cannot select row {int(outside[0])} of {count} rows")
 
 
-@torch.library.custom_op("holdall::checked_rows", mutates_args=())
+@torch.library.custom_op("holdall::checked_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _checked_rows(rows: Tensor, count: int) -> Tensor:
     _require_rows(rows, count)
     return rows.clone(memory_format=torch.contiguous_format)

@@ -172,7 +172,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return _jagged(tensor).values() if tensor.is_nested else tensor.reshape(-1)
 
 
-@torch.library.custom_op("holdall::renormalize_", mutates_args=("table",))
+@torch.library.custom_op("holdall::renormalize_", mutates_args=("table",), tags=(torch.Tag.cudagraph_unsafe,))
 def _renormalize(table: Tensor, ids: Tensor, max_norm: float, norm_type: float, name: str) -> None:
     """`max_norm`: shrink the rows that are about to be read, but none unless every id is good."""
     if len(outside := ids[(ids < 0) | (ids >= len(table))]):
