@@ -118,3 +118,14 @@ def test_other_batch_sizes_and_learning_rates_compile_nothing(device, launched):
     for samples, lr in [(1, 1.0), (0, 0.0), (16, 0.5), (17, 1e-9), (1100, 16.0)]:
         step(samples, lr)
     assert {*launched} == first
+
+
+def test_the_environment_does_not_choose_whether_products_are_fused(device, launched, monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    tables = EmbeddingBagCollection([config("a", 5, 11)], True, device)  # a kind that is not compiled yet
+    weights = torch.ones(2, device=device, requires_grad=True)
+    tables(batch_of(torch.tensor([[1, 2]]), device, weights)).values().sum().backward()
+    holdall.optim.SGD(tables.parameters()).step()
+    fused = {kernel.name for kernel in launched if "fma.rn.f32" in kernel.ptx}
+    assert fused >= {"pool", "sample_weight_gradient", "update_rows"}
+    assert "fill_uniform" not in fused

@@ -1,6 +1,9 @@
 """Bad input is raised late, and what comes between changes nothing."""
 
 import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -63,16 +66,59 @@ def test_a_frozen_lookup_halts_the_tables_that_it_feeds(model, device, unheard):
         assert_same(weights_of(model), before)
 
 
-@pytest.mark.parametrize("then", ["lookup", "step", "state_dict"])
+@pytest.mark.parametrize("then", ["lookup", "step", "state_dict", "cpu", "pickle"])
 def test_the_next_call_raises_once_the_device_has_got_there(model, gpu, monkeypatch, then):
     optimizer, message = holdall.optim.RowWiseAdagrad(model.parameters()), next(iter(BAD))
     with monkeypatch.context() as early:
         early.setattr("holdall.nn.gpu.watch.Watch.listen", lambda _: None)
         backward(model, BAD[message])
-    if then != "state_dict":
+    if then in ("lookup", "step"):
         gpu.synchronize()
+    else:
+        model.zero_grad()  # moving a gradient would raise on its own
+    calls = {"lookup": lambda: backward(model, GOOD), "step": optimizer.step, "pickle": lambda: pickle.dumps(model)}
     with pytest.raises(IndexError, match=message):
-        {"lookup": lambda: backward(model, GOOD), "step": optimizer.step, "state_dict": model.state_dict}[then]()
+        (calls.get(then) or getattr(model, then))()
+
+
+def test_an_error_that_another_thread_took_is_raised_in_each_that_it_may_be_about(model, device, unheard):
+    def look_up(batch):
+        model.sparse_arch(batch.to(device))
+
+    with ThreadPoolExecutor(1) as guilty, ThreadPoolExecutor(1) as finished, ThreadPoolExecutor(1) as later:
+        finished.submit(look_up, GOOD).result()
+        finished.submit(holdall.synchronize).result()
+        guilty.submit(look_up, next(iter(BAD.values()))).result()
+        with refused("id 10"):
+            look_up(GOOD)
+        for thread in (guilty, later):
+            thread.submit(look_up, GOOD).result()
+        with pytest.raises(IndexError, match=r"(?s)id 10.*another thread"):
+            guilty.submit(holdall.synchronize).result()
+        for thread in (guilty, finished, later):
+            thread.submit(holdall.synchronize).result()
+
+
+def test_an_error_out_of_a_backward_pass_is_raised_once(device):
+    tables = EmbeddingBagCollection([config("a")], device=device)
+    pooled = tables(jagged(a=[[1]]).to(device)).values()
+    pooled.register_hook(lambda _: (tables(jagged(a=[[10]]).to(device)), holdall.synchronize())[1])
+    with pytest.raises(IndexError, match="id 10"):
+        pooled.sum().backward()
+    holdall.synchronize()
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.device], ids=["direct", "through-the-operator"])
+def test_a_backward_pass_after_its_batchs_error_changes_no_row(model, device, unheard, mode):
+    optimizer, before = holdall.optim.SGD(model.parameters(), lr=0.1), weights_of(model)
+    batch = next(iter(BAD.values())).to(device)
+    with refused("id 10"), mode("cpu"):
+        loss = model(torch.ones(2, 2, device=device), batch).sum()
+    optimizer.zero_grad()
+    loss.backward()
+    with pytest.raises(HoldallError, match="before the last error"):
+        optimizer.step()
+    assert_same(weights_of(model), before)
 
 
 def test_a_gradient_that_may_hold_the_bad_batch_is_refused(model, unheard):
@@ -113,10 +159,16 @@ def test_corrupt_batches_stay_within_their_memory(device, unheard):
     assert_same(weights_of(tables), before)
 
 
-def test_bad_inverse_indices_leave_the_device_usable(device):
+@pytest.mark.parametrize("blocking", [False, True])
+def test_bad_inverse_indices_leave_the_device_usable(device, gpu, monkeypatch, blocking):
+    from holdall.nn.gpu.watch import Watch
+
+    if blocking:  # as under CUDA_LAUNCH_BLOCKING=1
+        monkeypatch.setattr(Watch, "listen", lambda watch, listen=Watch.listen: (gpu.synchronize(), listen(watch)))
     tables, inverse = EmbeddingBagCollection([config("a")], device=device), (["a"], torch.tensor([[0, 2]]))
     batch = KeyedJaggedTensor(["a"], torch.tensor([1, 2]), lengths=torch.tensor([1, 1]), inverse_indices=inverse)
-    with refused("inverse_indices of the feature 'a'"):
+    message = "inverse_indices of the feature 'a'"
+    with pytest.raises(HoldallError, match=message) if blocking else refused(message):
         tables(batch.to(device))
     assert_same(tables(jagged(a=[[1]]).to(device))["a"][0], tables.embedding_bags["a"].weight[1])
 

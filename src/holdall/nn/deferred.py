@@ -12,16 +12,22 @@ from holdall.nn.tracing import is_watched
 def synchronize() -> None:
     """Wait for the GPUs that tables have run on, and raise the error of any bad id or offset that they have met.
 
+    If another thread has taken an error that may be about this thread's input, it is raised here as well.
     On the CPU such an error is raised at once, and this does nothing.
     """
     if gpu := devices.gpu_in_use():
-        gpu.watch.wait_for_all()
+        gpu.watch.synchronize()
 
 
 def halted(device: torch.device) -> Tensor | None:
     """A 0-d bool that says whether the device has met bad input that is yet to be raised. None for a certain no."""
     gpu = devices.gpu_in_use()
     return gpu.watch.of(device).halted() if gpu and device.type == devices.GPU else None
+
+
+def errors_raised(device: torch.device) -> int:
+    """How many late errors the device has had. One more may be about a batch that is looked up now."""
+    return gpu.watch.errors_on(device) if (gpu := devices.gpu_in_use()) else 0
 
 
 def checked_rows(rows: Tensor, count: int, problem: str) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from holdall.errors import InputError
-from holdall.nn import operators
+from holdall.nn import deferred, operators
 from holdall.nn.devices import backend
 from holdall.nn.lazy_gradient import as_tensor
 from holdall.nn.plan import Batch, Plan, plan_for
@@ -39,6 +39,7 @@ def lookup(recipe: str, keys: Sequence[str], tables: Iterable[Table], batch: Bat
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, batch: Batch, sample_weights: Tensor | None, *tables: Tensor) -> Any:
+        ctx.errors = deferred.errors_raised(tables[0].device)
         pooled, ctx.winners, skipped = backend(tables[0].device).forward(plan, [*tables], batch)
         ctx.plan, ctx.bags_per_key = plan, batch.bags_per_key
         ctx.shapes, ctx.dtypes = plan.shapes(tables), [table.dtype for table in tables]
@@ -55,7 +56,8 @@ class _Lookup(torch.autograd.Function):
             if inputs:
                 results[0] = backend(gradient.device).sample_weight_gradient(plan, inputs[1:], batch, gradient)
             if any(wanted):
-                for number, rows in enumerate(table_gradients(plan, ctx.shapes, batch, gradient, ctx.winners)):
+                found = table_gradients(plan, ctx.shapes, batch, gradient, ctx.winners, errors_at_lookup=ctx.errors)
+                for number, rows in enumerate(found):
                     if wanted[number]:
                         results[1 + number] = as_tensor(rows, ctx.dtypes[number], sparse=plan.recipe.sparse_gradient)
         if torch.is_grad_enabled():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from holdall.nn import anchor
+from holdall.nn import anchor, deferred
 from holdall.nn.devices import backend
 from holdall.nn.lazy_gradient import as_tensor
 from holdall.nn.plan import Batch, Plan, plan_for
@@ -70,7 +70,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     ctx.sizes = [size for shape in _plan(*ctx.settings[1:]).shapes(tables) for size in shape]
     ctx.dtypes = [table.dtype for table in tables]
     ctx.wanted = [number for number, table in enumerate(tables) if table.requires_grad]
-    ctx.anchor_count = len(anchors)
+    ctx.anchor_count, ctx.errors = len(anchors), deferred.errors_raised(tables[0].device)
     reads_tables = sample_weights is not None and sample_weights.requires_grad
     ctx.save_for_backward(output[1], ids, offsets, sample_weights, *anchors, *(tables if reads_tables else ()))
 
@@ -90,7 +90,7 @@ def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
     of_anchors = [*stash_gradients(anchors, next(_calls), *arguments).unbind()] if anchors else []
     of_tables: list[Tensor | None] = [None] * len(ctx.dtypes)
     if ctx.wanted and type(gradient) is Tensor and not gradient.is_meta and get_proxy_mode() is None:
-        sparse, rows = _plan(*ctx.settings[1:]).recipe.sparse_gradient, _row_gradients(*arguments)
+        sparse, rows = _plan(*ctx.settings[1:]).recipe.sparse_gradient, _row_gradients(*arguments, errors=ctx.errors)
         for number in ctx.wanted:
             of_tables[number] = as_tensor(rows[number], ctx.dtypes[number], sparse=sparse)
     elif ctx.wanted:  # traced with no anchor, as a weight that is computed would be
@@ -147,9 +147,12 @@ def _(wanted: list[int], gradient: Tensor, winners: Tensor, sizes: list[int], *_
     return [gradient.new_empty(_shapes(sizes)[number], dtype=torch.float32) for number in wanted]
 
 
-def _row_gradients(gradient: Tensor, winners: Tensor, sizes: list[int], *rest: Any) -> list[RowGradient]:
+def _row_gradients(
+    gradient: Tensor, winners: Tensor, sizes: list[int], *rest: Any, errors: int | None = None
+) -> list[RowGradient]:
     batch, plan = Batch(*rest[:4]), _plan(*rest[4:])
-    return table_gradients(plan, _shapes(sizes), private_copy(batch), gradient, winners if plan.pools_maximum else None)
+    won = winners if plan.pools_maximum else None
+    return table_gradients(plan, _shapes(sizes), private_copy(batch), gradient, won, errors_at_lookup=errors)
 
 
 def _shapes(sizes: list[int]) -> list[tuple[int, int]]:

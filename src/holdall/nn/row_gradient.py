@@ -39,7 +39,7 @@ class Share(NamedTuple):
     stride: int
     scale: float | Tensor  # on a GPU it may be a 0-d float32, whose value the host does not wait for
     grain: int  # divides `start` and `stride`, whatever the size of the batch
-    errors: int | None  # on a GPU, how many it had raised by then; one more may be about this batch
+    errors: int | None  # on a GPU, how many it had raised by the lookup; one more may be about this batch
 
     @staticmethod
     def of_rows(rows: Tensor, gradients: Tensor, padding: int = NO_PADDING) -> "Share":
@@ -153,7 +153,7 @@ def private_copy(batch: Batch) -> Batch:
 
 def table_gradients(
     plan: Plan, shapes: Sequence[Sequence[int]], batch: Batch, gradient: Tensor, winners: Tensor | None,
-    *, scale: float = 1.0, private: bool = False,
+    *, scale: float = 1.0, private: bool = False, errors_at_lookup: int | None = None,
 ) -> list[RowGradient]:  # fmt: skip
     """Each table's gradient, from the `private_copy` of a batch that was looked up and the output's gradient."""
     (ids, offsets, sample_weights, bags_per_key), device = batch, gradient.device
@@ -163,6 +163,8 @@ def table_gradients(
         sample_weights = ((1 if sample_weights is None else sample_weights) / counts).float()
     # A copy, because autograd may hand this memory to others too, such as a `.grad` that is then clipped in place.
     kept, ids_per_key, errors = backend(device).keep_gradient(plan, batch, gradient, private)
+    if errors is not None and errors_at_lookup is not None:
+        errors = errors_at_lookup
 
     widths = [shapes[feature.table][1] for feature in plan.features]
     places, rest = plan.places(widths, bags_per_key, samples=len(gradient)), (scale, gcd(*widths), errors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from holdall.errors import InputError
-from holdall.nn import deferred
+from holdall.nn import deferred, devices
 from holdall.nn.anchor import Anchor
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.plan import FLOAT_DTYPES
@@ -38,6 +38,7 @@ class Table(nn.Module):
         self._adopt_weight()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        self._raise_pending_error()
         self._anchor = None  # torch will not swap a tensor that a graph refers to
         nn.Module._apply(self, fn, recurse)
         self._adopt_weight()
@@ -51,18 +52,23 @@ class Table(nn.Module):
         self._adopt_weight()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if not torch.compiler.is_compiling() and not weights_of([self])[0].is_cpu:
-            deferred.synchronize()  # a checkpoint must not hide that its last steps were left out
+        self._raise_pending_error()
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
         if self._shard is not None and not keep_vars:
             destination[f"{prefix}weight"] = self._shard.whole(destination[f"{prefix}weight"])
 
     def __getstate__(self) -> dict[str, Any]:
+        self._raise_pending_error()
         return {**nn.Module.__getstate__(self), "_anchor": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
         self._adopt_weight()
+
+    def _raise_pending_error(self) -> None:
+        """A checkpoint, a copy or a moved model must not hide that its last steps were left out."""
+        if not torch.compiler.is_compiling() and any(each.device.type == devices.GPU for each in self.parameters()):
+            deferred.synchronize()
 
     def _adopt_weight(self) -> None:
         _live_tables.add(self)

@@ -61,7 +61,8 @@ class Grouping:
     def _launch(self, kernel: Any, shift: int, tables: Tensor, *rest: Any) -> None:
         sorted_terms = self.keys, self._order, self.count, self._terms, self._carries, self._top, self._halted
         programs = (self.count - 1 >> shift) // self.places_a_program + 1
-        kernel[(programs,)](tables, len(self._shape.first_keys), *sorted_terms, *rest, num_warps=self._shape.warps)
+        options = {"num_warps": self._shape.warps, "enable_fp_fusion": True}  # or the bits would follow the environment
+        kernel[(programs,)](tables, len(self._shape.first_keys), *sorted_terms, *rest, **options)
 
 
 class _Shape:

@@ -29,7 +29,7 @@ def forward(plan: Plan, tables: list[Tensor], batch: Batch) -> tuple[Tensor, Ten
         programs, *features = launch.placed(batch)
         lookup.pool[(programs,)](
             *features, ids, ids.numel(), offsets, offsets.numel() - 1, sample_weights, out, winners, skipped,
-            *launch.alarm, launch.spec, num_warps=launch.warps,
+            *launch.watch.alarm(launch.subject), launch.spec, num_warps=launch.warps, enable_fp_fusion=True,
         )  # fmt: skip
     launch.watch.listen()
     return out, winners, skipped
@@ -45,8 +45,9 @@ def sample_weight_gradient(plan: Plan, tables: list[Tensor], batch: Batch, gradi
             gradient = gradient.clone()
         programs, *features = launch.placed(batch)
         lookup.sample_weight_gradient[(programs,)](
-            *features, ids, ids.numel(), offsets, gradient, shares, launch.spec, num_warps=launch.warps
-        )
+            *features, ids, ids.numel(), offsets, gradient, shares, launch.spec,
+            num_warps=launch.warps, enable_fp_fusion=True,
+        )  # fmt: skip
     return shares.sum(0)
 
 
@@ -76,7 +77,7 @@ class _Launch:
     def __init__(self, plan: Plan, tables: list[Tensor], gradient: bool) -> None:
         self.widths, self.output_dtype = plan.widths(tables), plan.output_dtype(tables)
         self._plan, self._device, self.watch = plan, tables[0].device, watch.of(tables[0].device)
-        self.alarm = self.watch.alarm(watch.subject((plan.recipe.text(), plan.keys), plan))
+        self.subject = watch.subject((plan.recipe.text(), plan.keys), plan)
 
         formats, out = plan.formats(tables), FP32 if gradient else ROW_FORMATS[self.output_dtype]
         starts = [address(table, "table", name) for table, name in zip(tables, plan.recipe.tables, strict=True)]

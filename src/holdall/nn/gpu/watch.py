@@ -6,8 +6,9 @@ the model as it was before the bad batch.
 
 import atexit
 import os
+import threading
 from collections.abc import Hashable
-from threading import Lock
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -24,6 +25,10 @@ _LATE = (
     "This is from an earlier call on {}. Since that call, holdall's optimizers have changed nothing there; "
     "call zero_grad() to go on. With CUDA_LAUNCH_BLOCKING=1, the call itself raises"
 )
+_ELSEWHERE = (
+    "This was raised in another thread, but the bad batch may be this thread's: all that use {} share one flag. "
+    'With out_of_range="skip", one thread\'s bad id does not disturb the others'
+)
 
 
 class Watch:
@@ -31,11 +36,16 @@ class Watch:
         with torch.inference_mode(False):
             self._log = torch.from_numpy(np.zeros(faults.LOG_WORDS, np.int64)).to(device)  # blocks, for all streams
             self._bell = pinned(np.zeros(1, np.int64))
-        self._device, self._rung, self._lock = device, self._bell.numpy(), Lock()
+        self._device, self._rung, self._lock = device, self._bell.numpy(), threading.Lock()
         self.errors = 0  # raised so far
+        self._latest: list[int] = []  # the faults of the last one
+        # What `errors` was at each thread's first launch since it last learnt how its launches went, or None.
+        self._since = WeakKeyDictionary[threading.Thread, int | None]()
 
     def alarm(self, subject: int) -> tuple[Tensor, Tensor, int]:
-        """The arguments that a kernel reports through."""
+        """The arguments that a kernel reports through. Ask for them before each launch."""
+        if not _in_backward() and self._since.get(caller := threading.current_thread()) is None:
+            self._since[caller] = self.errors
         return self._log, self._bell, subject
 
     def halted(self) -> Tensor:
@@ -44,6 +54,7 @@ class Watch:
     def report_if(self, condition: Tensor, message: str) -> None:
         with on(self._device):
             faults.report_if[(1,)](condition, *self.alarm(subject(message, message)))
+        self.listen()
 
     def listen(self) -> None:
         """Raise the error of a fault that the device has met by now."""
@@ -63,11 +74,33 @@ class Watch:
                 return
             self._log.zero_()
             synchronize(self._device)
-            self.errors += 1
+            self._latest, self.errors = log, self.errors + 1
+            if (receiver := self._receiver()) in self._since:
+                self._since[receiver] = None
+        raise self._worded(log, _LATE)
+
+    def synchronize(self) -> None:
+        """As `wait`, and raise again an error that another thread took, if it may be about this thread's input."""
+        self.wait()
+        if (since := self._since.get(caller := threading.current_thread())) is not None:
+            self._since[caller] = None
+            if since != self.errors:
+                raise self._worded(self._latest, _ELSEWHERE)
+
+    def _receiver(self) -> threading.Thread:
+        """Of an error that is raised now. Autograd's thread hands it on, to whom is known only if there is one user."""
+        users = [each for each in threading.enumerate() if each in self._since]
+        return users[0] if _in_backward() and len(users) == 1 else threading.current_thread()
+
+    def _worded(self, log: list[int], note: str) -> HoldallError:
         noted = map(faults.Fault._make, np.reshape(log, (faults.KINDS, -1)).tolist())
         error = next(_error(kind, fault) for kind, fault in enumerate(noted) if fault.seen)
-        error.add_note(_LATE.format(self._device))
-        raise error
+        error.add_note(note.format(self._device))
+        return error
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def _error(kind: int, fault: faults.Fault) -> HoldallError:
@@ -88,12 +121,17 @@ def _error(kind: int, fault: faults.Fault) -> HoldallError:
 _watches: dict[torch.device, Watch] = {}
 _numbers: dict[Hashable, int] = {}
 _subjects: list[Plan | str] = []
-_registering = Lock()
+_registering = threading.Lock()
 os.register_at_fork(after_in_child=_watches.clear)  # a child cannot use its parent's GPU, not even to wait for it
 
 
 def of(device: torch.device) -> Watch:
     return _watches.get(device) or _watches.setdefault(device, Watch(device))
+
+
+def errors_on(device: torch.device) -> int:
+    """It makes no watch, since a tracer may ask."""
+    return watch.errors if (watch := _watches.get(device)) else 0
 
 
 def subject(name: Hashable, about: Plan | str) -> int:
@@ -103,6 +141,11 @@ def subject(name: Hashable, about: Plan | str) -> int:
             _numbers[name] = len(_subjects)
             _subjects.append(about)
         return _numbers[name]
+
+
+def synchronize() -> None:
+    for watch in [*_watches.values()]:
+        watch.synchronize()
 
 
 @atexit.register  # or a fault in a program's last batch would go unsaid
