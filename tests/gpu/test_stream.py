@@ -105,6 +105,24 @@ def test_a_graph_of_sequences_refuses_other_counts_of_ids(device, gpu):
         graph.replay()
 
 
+@torch.no_grad()
+def test_one_run_is_enough_to_capture_sequences_that_were_never_on_the_host(device, gpu):
+    tables = sequences(device)
+    ids, lengths = torch.arange(7, device=device), torch.tensor([2, 5], device=device)
+    graph, out = captured(gpu, tables, static := KeyedJaggedTensor(["a", "b"], ids, lengths=lengths))
+    ids.add_(1)
+    graph.replay()
+    assert_same(out, values(tables(static)))
+
+
+@torch.no_grad()
+def test_batched_tables_without_pooling_say_that_they_cannot_be_captured(device, gpu):
+    tables = holdall.BatchedEmbeddingBags([(10, 4)] * 2, pooling_mode="NONE", device=device)
+    tables(*(batch := torch.tensor([[1, 2, 3], [0, 1, 3]], device=device).unbind()))
+    with gpu.graph(gpu.CUDAGraph()), pytest.raises(HoldallError, match=r"without pooling .* cannot be captured"):
+        tables(*batch)
+
+
 def test_what_a_graph_cannot_hold_is_refused(device, gpu):
     tables, batch = EmbeddingBagCollection([config("b", rows=123)], device=device), FIRST.to(device)
     with gpu.graph(gpu.CUDAGraph()), pytest.raises(HoldallError, match="must run once"):
@@ -118,6 +136,21 @@ def test_lengths_changed_in_place_are_counted_anew(device):
     tables, batch = sequences(device), FIRST.to(device)
     refill(batch, SHIFTED)
     assert_same(values(tables(batch)), values(tables(SHIFTED.to(device))))
+
+
+def test_the_gradient_through_inverse_indices_is_the_same_on_every_run(device, no_waiting):
+    torch.manual_seed(0)
+    tables, inverse = EmbeddingBagCollection([config("a")], device=device), torch.randint(2, (1, 10_000))
+    ids, lengths = torch.tensor([[1, 2], [1, 1]])
+    batch = KeyedJaggedTensor(["a"], ids, lengths=lengths, inverse_indices=(["a"], inverse)).to(device)
+    gradient, (table,) = torch.randn(10_000, 4).to(device), tables.parameters()
+    assert tables(batch).values().grad_fn.next_functions[0][0].name() == "IndexBackward0"  # which sorts, on CUDA
+    with no_waiting():
+        results = [torch.autograd.grad(tables(batch).values(), table, gradient)[0] for _ in range(2)]
+    expected = torch.zeros(10, 4).index_add_(0, ids[inverse[0]], gradient.cpu())
+    torch.testing.assert_close(results[0].to_dense().cpu(), expected, rtol=0, atol=1e-2)
+    if device == "cuda":  # the simulator has the CPU's operator, whose threads add in any order
+        assert_same(*(each.to_dense() for each in results))
 
 
 def after_a_step(device):

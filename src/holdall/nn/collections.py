@@ -9,7 +9,7 @@ from torch.types import Device
 
 from holdall.errors import InputError, MissingKeyError
 from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from holdall.nn import deferred
+from holdall.nn import deferred, devices
 from holdall.nn.config import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from holdall.nn.configured import OutOfRange, TableSet, build_tables, output_names
 from holdall.nn.plan import Batch, Feature
@@ -91,7 +91,10 @@ class EmbeddingBagCollection(Collection):
                 raise MissingKeyError(f"inverse_indices has no row for the feature {key!r}")
             problem = f"the inverse_indices of the feature {key!r} must be among its bags"
             rows[key] = deferred.checked_rows(rows[key], bags[key], problem)
-        return torch.cat([part.index_select(0, rows[key]) for key, part in zip(self._keys, parts, strict=True)], dim=1)
+        pairs = zip(parts, [rows[key] for key in self._keys], strict=True)
+        # On CUDA the backward pass of `index_select` adds in any order, whereas that of indexing sorts first.
+        on_gpu = flat.device.type == devices.GPU
+        return torch.cat([part[own] if on_gpu else part.index_select(0, own) for part, own in pairs], dim=1)
 
 
 class EmbeddingCollection(Collection):
