@@ -2,6 +2,7 @@
 
 import io
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from holdall import EmbeddingBagCollection
 from holdall.nn import devices
 from tests.cases import OPTIMIZERS, QUANTIZED, assert_same, config, jagged, weights_of
 
-pytest.importorskip("llvmlite", reason="the CPU's kernels need it")
+on_cpu_too = pytest.mark.skipif(find_spec("llvmlite") is None, reason="the CPU's kernels need llvmlite")
 
 BATCH = jagged(a=[[1, 1], [2, 3]], b=[[4], [10]])
 
@@ -40,6 +41,7 @@ def after_three_steps():
     return weights_of(tables)
 
 
+@on_cpu_too
 def test_a_checkpoint_goes_there_and_back(device, after_three_steps):
     checkpoint = None
     for place in ("cpu", device, "cpu"):
@@ -60,6 +62,7 @@ def _parameters_stay(monkeypatch):
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", not compatible)
 
 
+@on_cpu_too
 @pytest.mark.usefixtures("_parameters_stay")
 def test_an_optimizer_follows_its_model(device, after_three_steps):
     optimizer = adam(tables := build())
@@ -69,6 +72,22 @@ def test_an_optimizer_follows_its_model(device, after_three_steps):
     assert tables.skipped_ids() == {"a": 0, "b": 3}
 
 
+@pytest.mark.usefixtures("_parameters_stay")
+def test_training_resumes_after_a_stay_in_the_hosts_memory(device):
+    """No table runs on the CPU, so this needs no llvmlite."""
+    optimizer = adam(tables := build(device))
+    train(tables, optimizer)
+    torch.save([tables.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    other_optimizer = adam(other := build(device))
+    checkpoint = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    for owner, state in zip((other, other_optimizer), checkpoint, strict=True):
+        owner.load_state_dict(state)
+    train(other.cpu().to(device), other_optimizer)
+    train(tables, optimizer)
+    assert_same(weights_of(other), weights_of(tables))
+
+
+@on_cpu_too
 def test_a_gradient_moves_with_its_model(device):
     results = []
     for first, then in [("cpu", "cpu"), ("cpu", device), (device, "cpu")]:
@@ -79,6 +98,7 @@ def test_a_gradient_moves_with_its_model(device):
     torch.testing.assert_close(results[1:], [results[0]] * 2)
 
 
+@on_cpu_too
 @pytest.mark.parametrize("data_type", ["FP32", "FP16", "BF16"])
 def test_first_values_and_random_rounding_are_the_cpus_to_the_bit(device, data_type):
     results = []
@@ -90,6 +110,7 @@ def test_first_values_and_random_rounding_are_the_cpus_to_the_bit(device, data_t
     assert_same(*results)
 
 
+@on_cpu_too
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_quantized_rows_are_the_cpus_to_the_bit(device, format):
     there, here = holdall.quantize(build(device), format), holdall.quantize(build(), format)
@@ -97,19 +118,26 @@ def test_quantized_rows_are_the_cpus_to_the_bit(device, format):
     torch.testing.assert_close(here.to(device)(BATCH.to(device)).values().cpu(), there.cpu()(BATCH).values())
 
 
+@on_cpu_too
 def test_a_model_must_be_on_the_cpu_to_be_compiled(device):
     with pytest.raises(holdall.HoldallError, match="on the CPU"):
         holdall.compile(build(device), (BATCH.to(device),))
 
 
-def test_what_is_missing_is_named(device, monkeypatch):
-    with pytest.raises(holdall.HoldallError, match=f"there is no {device}:99"):
-        devices.require_support(f"{device}:99")
+def test_what_is_missing_is_named(device, gpu, monkeypatch):
+    for number in (99, 128, 255, 256):  # torch wraps the last three round
+        with pytest.raises(holdall.HoldallError, match=f"there is no {device}:{number}"):
+            devices.require_support(f"{device}:{number}")
+    with monkeypatch.context() as old_driver:
+        old_driver.setattr(gpu, "is_available", lambda: False)
+        with pytest.raises(holdall.HoldallError, match="cannot start it"):
+            devices.require_support(device)
     monkeypatch.setattr(devices, "find_spec", lambda _: None)
     with pytest.raises(holdall.HoldallError, match="need Triton"):
         devices.require_support(device)
 
 
+@on_cpu_too
 def test_the_command_line_trains_there(device, tmp_path, capsys, monkeypatch):
     pytest.importorskip("pyarrow")
     pytest.importorskip("typer")

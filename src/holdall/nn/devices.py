@@ -74,6 +74,7 @@ def backend(device: torch.device) -> Backend:
 
 def require_support(device: torch.device | str) -> None:
     """Say what is missing for tables to run there."""
+    name = str(device)  # torch keeps a device's number in 8 bits, so it takes cuda:256 for cuda:0
     try:
         device = torch.device(device)
     except RuntimeError:
@@ -82,12 +83,15 @@ def require_support(device: torch.device | str) -> None:
         return
     if device.type != GPU:
         raise InputError(f"holdall's tables run on the CPU and on {GPU} devices, not on {device}")
-    if not (count := torch.get_device_module(GPU).device_count()):
+    gpus = torch.get_device_module(GPU)
+    if not (count := gpus.device_count()):
         built = torch.version.cuda or torch.version.hip
         cause = "PyTorch finds no GPU: see nvidia-smi" if built else f"PyTorch {torch.__version__} is built without it"
         raise InputError(f"{device} needs CUDA, but {cause}")
-    if (device.index or 0) >= count:
-        raise InputError(f"there is no {device}: the GPUs are numbered from 0 to {count - 1}")
+    if not gpus.is_available():  # the count can come from NVML, without CUDA having been tried
+        raise InputError(f"{device} needs CUDA, but PyTorch cannot start it: see if the driver is too old for it")
+    if not 0 <= int(name.partition(":")[2] or device.index or 0) < count:
+        raise InputError(f"there is no {name}: the GPUs are numbered from 0 to {count - 1}")
     if find_spec("triton") is None:
         raise InputError("tables on a GPU need Triton: install holdall with its `gpu` extra, or `pip install triton`")
 
