@@ -97,10 +97,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 step.gradient.div_(float(scale))
         if of_tables := [step for step in steps if step.table is not None]:
             tables.update(of_tables)
-        halted = deferred.halted(*places) if len(places) == 1 and len(of_tables) < len(steps) else None
+        if others := [step for step in steps if step.table is None]:
+            dense.update(others, deferred.halted(*places) if len(places) == 1 else None)
         for step in steps:
-            if step.table is None:
-                dense.update(step, halted)
             step.state["step"] = step.settings.number
         return steps
 

@@ -3,11 +3,14 @@
 With no rows to go by, a mean over the row becomes the element itself, and a norm covers the whole tensor.
 """
 
+from collections.abc import Iterable, Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from holdall.kernels.formula import OPERATORS, Expr, Operators, evaluate
-from holdall.optim.step import Step
+from holdall.nn import devices
+from holdall.optim.step import Settings, Step
 
 ON_TENSORS: Operators = {
     **OPERATORS,
@@ -19,22 +22,53 @@ ON_TENSORS: Operators = {
     "mean": lambda x: x,
 }
 
+MOST_JOINED = 2**21  # elements; more would save launches, but each node of a rule takes a tensor of up to twice that
 
-def update(step: Step, halted: Tensor | None) -> None:
+
+def update(steps: Sequence[Step], halted: Tensor | None) -> None:
     """Unless the device is `halted`."""
-    rule, limit = step.settings.trace, step.settings.group["max_gradient"]
-    dtype = torch.promote_types(step.parameter.dtype, torch.float32)
-    gradient = step.gradient.to_dense().to(dtype)
+    for team in _teams(steps):
+        tensors = [(each.gradient.to_dense(), each.parameter, *each.variables) for each in team]
+        columns = [[*column] for column in zip(*tensors, strict=True)]
+        if len(team) == 1:
+            results = _stepped(team[0].settings, halted, *tensors[0])
+        else:
+            joined = _stepped(team[0].settings, halted, *map(torch._C._nn.flatten_dense_tensors, columns))
+            results = [part for each in joined for part in torch._C._nn.unflatten_dense_tensors(each, columns[1])]
+        torch._foreach_copy_([target for column in columns[1:] for target in column], results)
+
+
+def _teams(steps: Sequence[Step]) -> Iterable[list[Step]]:
+    """On a GPU a small parameter's time goes on launches, so those under one elementwise rule are stepped as one."""
+    teams: dict[object, list[Step]] = {}
+    size, storages = 0, set[int]()
+    for number, step in enumerate(steps):
+        parameter = step.parameter
+        key: object = number
+        if (
+            parameter.device.type == devices.GPU
+            and type(parameter) is nn.Parameter
+            and 0 < parameter.numel() <= MOST_JOINED
+            and all(node.op != "sum" for node in step.settings.trace.reductions)
+            and (storage := parameter.untyped_storage().data_ptr()) not in storages  # or one step would undo another
+        ):
+            size += parameter.numel()
+            storages.add(storage)
+            key = step.settings, parameter.dtype, parameter.device, size // MOST_JOINED
+        teams.setdefault(key, []).append(step)
+    return teams.values()
+
+
+def _stepped(settings: Settings, halted: Tensor | None, gradient: Tensor, *old: Tensor) -> list[Tensor]:
+    """The new weight and state variables, from the old."""
+    rule, limit = settings.trace, settings.group["max_gradient"]
+    dtype = torch.promote_types(old[0].dtype, torch.float32)
+    gradient = gradient.to(dtype)
     known: dict[Expr, Tensor | float] = {
-        rule.weight: step.parameter.to(dtype),
+        rule.weight: old[0].to(dtype),
         rule.gradient: gradient if limit is None else gradient.clamp(-limit, limit),
-        **dict(zip(rule.constants, step.settings.constants, strict=True)),
-        **{variable.old: tensor for variable, tensor in zip(rule.state, step.variables, strict=True)},
+        **dict(zip(rule.constants, settings.constants, strict=True)),
+        **{variable.old: tensor for variable, tensor in zip(rule.state, old[1:], strict=True)},
     }
-    results: list[Tensor] = [
-        evaluate(node, known, ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))
-    ]
-    targets = [step.parameter, *step.variables]
-    if halted is not None:
-        results = [torch.where(halted, old, new) for old, new in zip(targets, results, strict=True)]
-    torch._foreach_copy_(targets, results)
+    new = [evaluate(node, known, ON_TENSORS) for node in (rule.new_weight, *(variable.new for variable in rule.state))]
+    return new if halted is None else [torch.where(halted, *pair) for pair in zip(old, new, strict=True)]
