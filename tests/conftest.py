@@ -15,6 +15,7 @@ import holdall
 DEVICES = {"cpu": "cpu", "cuda": "cuda", "interpreted": "simulated", "emulated": "simulated"}
 TESTS = Path(__file__).parent
 GPU_TESTS = TESTS / "gpu"
+OF_EMULATOR = [GPU_TESTS / "test_emulator.py", GPU_TESTS / "test_compilation.py"]  # a real GPU has no part in these
 SHARED = [
     TESTS / f"{name}.py"
     for name in (
@@ -88,7 +89,9 @@ def simulate_gpu(how):
 
 def pytest_ignore_collect(collection_path, config):
     if collection_path.is_relative_to(GPU_TESTS):
-        return config.option.device == "cpu" or None
+        return (
+            config.option.device == "cpu" or (config.option.device == "cuda" and collection_path in OF_EMULATOR) or None
+        )
     return (config.option.device != "cpu" and not any(path.is_relative_to(collection_path) for path in SHARED)) or None
 
 
