@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch._functorch.config
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
