@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from holdall.app.metrics import Labels, Logits, base_logit, log_loss
+from holdall.app.crew import ALONE, Crew
+from holdall.app.metrics import Labels, Logits, log_loss
 from holdall.app.network import Architecture, Network
+from holdall.app.saved import scoring_batches
 from holdall.data import Progress, TrainingData
 from holdall.errors import HoldallError
 from holdall.optim import RowWiseAdagrad
@@ -32,23 +34,30 @@ MIN_STEPS = 1_000
 SLOPE_PRIOR = 2.0  # how hard calibration holds the slope at 1; it matters only where few rows are held out
 
 
-def fit(data: TrainingData, *, seed: int, progress: Progress, device: str = "cpu") -> tuple[Network, float]:
-    """The best network, on the CPU, and the epoch that it is from."""
-    rows = np.flatnonzero(~data.held_out)
-    held_examples, held_labels = data.examples.take(np.flatnonzero(data.held_out)), data.labels[data.held_out]
+def fit(
+    data: TrainingData | None, *, seed: int, progress: Progress, device: str = "cpu", crew: Crew = ALONE
+) -> tuple[Network | None, float]:
+    """The best network, on the CPU, and the epoch that it is from. Only the leader has the data and the network."""
+    share = crew.deal(data)
+    rows, held = np.flatnonzero(~share.held_out), np.flatnonzero(share.held_out)
+    held_batches = [share.examples.take(crew.mine(some)) for some in scoring_batches(held, share.encoding)]
+    held_labels = crew.gather(held, share.labels[crew.mine(held)])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = Network(data.encoding, ARCHITECTURE).to(device)
-    network.rescale(1.0, base_logit(data.labels))
+        network = crew.place(Network(share.encoding, ARCHITECTURE, crew.builds_on), device, share, BATCH_ROWS)
+    network.rescale(1.0, share.base_logit)
     averaged = copy.deepcopy(network)
     optimizer = _optimizer(network)
 
     epoch_steps = math.ceil(len(rows) / BATCH_ROWS)
     check_steps = int(np.clip(epoch_steps // 2, *CHECK_STEPS))
-    best_loss, best_step, best_weights, stale = math.inf, 0, {}, 0
+    best_loss, best_step, stale = math.inf, 0, 0
     for step, batch in enumerate(_batches(rows, epoch_steps, np.random.default_rng(seed)), 1):
-        targets = network.tensor(data.labels[batch]).float()
-        F.binary_cross_entropy_with_logits(network(data.examples.take(batch)), targets).backward()
+        own = crew.mine(batch)
+        targets = network.tensor(share.labels[own]).float()
+        own_loss = F.binary_cross_entropy_with_logits(network(share.examples.take(own)), targets)
+        # The crew averages its gradients, which gives the whole batch's. The NaN of no rows reaches no weight.
+        (own_loss * (len(own) * crew.size / len(batch))).backward()
         optimizer.step()
         optimizer.zero_grad()
         epoch, within = divmod(step, epoch_steps)
@@ -57,19 +66,20 @@ def fit(data: TrainingData, *, seed: int, progress: Progress, device: str = "cpu
             continue
 
         _blend(averaged, network, AVERAGING if best_step else 1.0)
-        loss = log_loss(averaged.logits(held_examples), held_labels)
+        logits = crew.gather(held, np.concatenate([*map(averaged.logits, held_batches)]))
+        loss = crew.agree(log_loss(logits, held_labels))  # machines may round it differently, yet must stop together
         if not math.isfinite(loss):
             raise HoldallError(f"training diverged at step {step}, and nothing was saved; try another --seed")
         stale = 0 if loss < best_loss * (1 - GAIN) else stale + 1
         if loss < best_loss:
-            best_loss, best_step, best_weights = loss, step, averaged.weights()
+            best_loss, best_step, best_logits, best_weights = loss, step, logits, averaged.snapshot()
         # Every row gets its turn, however flat the start of a large file is.
         if (stale >= PATIENCE and epoch >= 1) or (epoch >= MAX_EPOCHS and step >= MIN_STEPS):
             break
 
-    averaged.load(best_weights)
-    averaged.rescale(*calibration(averaged.logits(held_examples), held_labels))
-    return averaged.to("cpu"), best_step / epoch_steps
+    averaged.restore(best_weights)
+    averaged.rescale(*calibration(best_logits, held_labels))
+    return crew.collect(averaged), best_step / epoch_steps
 
 
 def calibration(logits: Logits, labels: Labels) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The torch model behind the commands, and how encoded examples go through it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from holdall.app.metrics import Logits
-from holdall.app.saved import TrainedModel, in_batches
+from holdall.app.saved import TrainedModel
 from holdall.data import Encoding, Examples
 from holdall.graph.model import Model
 from holdall.graph.stored.folder import Part
@@ -41,7 +41,7 @@ class Architecture:
 
 
 class Network:
-    def __init__(self, encoding: Encoding, architecture: Architecture) -> None:
+    def __init__(self, encoding: Encoding, architecture: Architecture, device: str = "cpu") -> None:
         tables = [
             EmbeddingBagConfig(
                 name=name,
@@ -53,10 +53,13 @@ class Network:
             )
             for name, feature in encoding.features.items()
         ]
-        self.model = DLRM(
-            EmbeddingBagCollection(tables), encoding.dense_width, architecture.dense_layers, architecture.over_layers
-        )
-        self._encoding, self._architecture, self._device = encoding, architecture, torch.device("cpu")
+        layers = architecture.dense_layers, architecture.over_layers
+        self.model = DLRM(EmbeddingBagCollection(tables, device=device), encoding.dense_width, *layers, device)
+        self._encoding, self._architecture, self._device = encoding, architecture, torch.device(device)
+
+    def blank(self) -> Self:
+        """An untrained one of the same shape, on the CPU."""
+        return type(self)(self._encoding, self._architecture)
 
     def to(self, device: torch.device | str) -> Self:
         self.model.to(device)
@@ -70,7 +73,7 @@ class Network:
 
     @torch.no_grad()
     def logits(self, examples: Examples) -> Logits:
-        return in_batches(lambda some: self(some).numpy(force=True), examples)
+        return self(examples).numpy(force=True)
 
     def compiled(
         self, tables: str | None = None, dense: str = "fp32", calibration: Iterable[Examples] = ()
@@ -97,12 +100,14 @@ class Network:
         self.model.get_parameter("over_arch.model.1.weight").mul_(slope)
         self.model.get_parameter("over_arch.model.1.bias").mul_(slope).add_(shift)
 
-    def weights(self) -> dict[str, NDArray[np.float32]]:
-        """A copy of the state_dict."""
-        return {name: array.copy() for name, array in self.to_stored()[1].items()}
+    def snapshot(self) -> list[torch.Tensor]:
+        """A copy of the parameters, or of this rank's blocks of them."""
+        return [parameter.detach().to("cpu", copy=True) for parameter in self.model.parameters()]
 
-    def load(self, weights: Mapping[str, NDArray[np.float32]]) -> None:
-        self.model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    @torch.no_grad()
+    def restore(self, snapshot: list[torch.Tensor]) -> None:
+        for parameter, kept in zip(self.model.parameters(), snapshot, strict=True):
+            parameter.copy_(kept)
 
     def to_stored(self) -> Part:
         """On the CPU, its arrays are views of the weights."""
@@ -113,7 +118,7 @@ class Network:
     def from_stored(cls, encoding: Encoding, part: Part) -> Self:
         network = cls(encoding, Architecture.from_stored(part[0]))
         try:
-            network.load(part[1])
+            network.model.load_state_dict({name: torch.tensor(array) for name, array in part[1].items()})
         except RuntimeError as error:
             raise ValueError(f"its weights do not fit its encoding and architecture ({error})") from None
         return network

@@ -1,11 +1,11 @@
 """A trained model, and the parts of its folder that scoring needs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from holdall.app.metrics import Logits
 from holdall.data import Encoding, Examples
@@ -40,10 +40,10 @@ class TrainedModel:
             raise ValueError("its graph and its encoding do not fit each other; train it again")
 
     def logits(self, examples: Examples) -> Logits:
-        def score(some: Examples) -> Logits:
-            return self.model(some.dense, {"values": some.values, "offsets": some.offsets})[:, 0]  # type: ignore[no-any-return]
-
-        return in_batches(score, examples)
+        """[rows], for any number of rows, in bounded memory."""
+        batches = map(examples.take, scoring_batches(np.arange(len(examples)), self.encoding))
+        scores = (self.model(some.dense, {"values": some.values, "offsets": some.offsets}) for some in batches)
+        return np.concatenate([each[:, 0] for each in scores])
 
     def save(self, path: Path, weights: Part | None) -> None:
         parts = {"encoding": self.encoding.to_stored(), "graph": to_part(self.model._graph, self.model._signature)}
@@ -77,8 +77,6 @@ def open_model(path: Path) -> tuple[Model, Encoding | None]:
         return Network.from_stored(encoding, parts["weights"]).compiled().model, encoding
 
 
-def in_batches(score: Callable[[Examples], Logits], examples: Examples) -> Logits:
-    """Logits [rows] for any number of rows, in bounded memory."""
-    step = max(1, SCORED_BAGS * len(examples) // (len(examples.offsets) - 1))
-    batches = np.split(np.arange(len(examples)), range(step, len(examples), step))
-    return np.concatenate([score(examples.take(rows)) for rows in batches])
+def scoring_batches(rows: NDArray[np.int64], encoding: Encoding) -> list[NDArray[np.int64]]:
+    step = max(1, SCORED_BAGS // len(encoding.features))
+    return np.split(rows, range(step, len(rows), step))

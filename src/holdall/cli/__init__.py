@@ -12,5 +12,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="holdall")
     except (HoldallError, OSError) as error:
-        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.stderr.write(f"error: {' '.join(str(error).splitlines())}\n")  # in one piece: ranks share a terminal
         sys.exit(1)

@@ -69,10 +69,12 @@ def train(
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to train: cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Train a model to predict one column from the others."""
+    from holdall.app.crew import assemble
     from holdall.app.train import train
 
     dropped = [name.strip() for names in csv.reader(drop or []) for name in names if name.strip()]
-    with ProgressBar() as bar:
+    crew = assemble()
+    with ProgressBar(quiet=not crew.leads) as bar:
         fitted = train(
             data,
             label=label.strip(),
@@ -83,9 +85,11 @@ def train(
             device=device,
             progress=bar,
             on_prepared=bar.above(display.show_columns),
+            crew=crew,
         )
-    display.show_fitted(fitted)
-    display.say(f"Saved the model in {out}")
+    if fitted:
+        display.show_fitted(fitted)
+        display.say(f"Saved the model in {out}")
 
 
 @app.command()
@@ -180,8 +184,11 @@ def demo(
     import pyarrow.csv as arrow_csv
 
     from holdall.app.clicks import LABEL, click_log
+    from holdall.app.crew import is_one_of_several
     from holdall.app.metrics import auc
 
+    if is_one_of_several():
+        raise InputError("the demo is for one process; run it without torchrun")
     if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder; choose another --out")
     with nullcontext(out) if out else TemporaryDirectory(prefix="holdall-demo-") as name:

@@ -15,8 +15,8 @@ LOG_SECONDS = 10.0  # often enough to show life, seldom enough that a short run 
 class ProgressBar:
     """Call it with what is being done and the share that is done. It leaves no trace on a terminal."""
 
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False)
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, quiet=quiet)
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),

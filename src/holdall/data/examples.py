@@ -40,7 +40,7 @@ class Examples:
 
     def take(self, rows: NDArray[np.int64]) -> Self:
         """These rows, in this order."""
-        bags = (np.arange(0, len(self.offsets) - 1, len(self))[:, None] + rows).ravel()
+        bags = (np.arange(0, len(self.offsets) - 1, len(self) or 1)[:, None] + rows).ravel()
         starts = self.offsets[bags]
         lengths = self.offsets[bags + 1] - starts
         offsets = starts_of(lengths)

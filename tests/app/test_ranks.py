@@ -1,0 +1,124 @@
+"""Training by several processes. tests/cli/test_torchrun.py has the command itself."""
+
+import os
+import time
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+import holdall
+from holdall.app import fit
+from holdall.app.clicks import LABEL, click_log
+from holdall.app.ranks import Ranks
+from holdall.app.saved import TrainedModel
+from holdall.app.train import train
+from holdall.data import open_source
+from holdall.distributed import team
+from holdall.graph.stored.folder import read_folder
+from tests.data.files import prepared, write
+from tests.distributed import ranks as processes
+
+pytestmark = pytest.mark.long
+
+TOLERANCE = 1e-4  # in any weight
+
+
+def assert_same_model(path, other):
+    for part in ("encoding", "weights"):
+        (document, arrays), expected = (read_folder(each, [part], verify=True)[part] for each in (path, other))
+        assert (document, arrays.keys()) == (expected[0], expected[1].keys())
+        for name, array in arrays.items():
+            tolerance = TOLERANCE * (part == "weights")
+            np.testing.assert_allclose(array, expected[1][name], rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    yield (pool := processes.Ranks())
+    pool.close()
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write(tmp_path / "data.csv", click_log(1_500)[0])
+
+
+def _train(data, **options):
+    try:
+        return train(data, label=LABEL, out=data.parent / "model", crew=Ranks(), **options) is not None
+    except (holdall.HoldallError, OSError) as error:
+        return str(error)
+
+
+def _train_every_kind(rank, size, data):
+    kinds = {"t0": "row_wise", "t1": "column_wise", "t2": "table_wise", "t3": "row_wise", "t4": "replicated"}
+    with patch("holdall.app.ranks.plan", partial(holdall.distributed.plan, overrides=kinds)):
+        with patch("holdall.app.train.open_source", None if rank else open_source):
+            return _train(data, seed=3)
+
+
+def test_every_kind_of_block_is_gathered(ranks, data, tmp_path):
+    assert ranks(3, _train_every_kind, data) == [True, False, False]
+    train(data, label=LABEL, out=tmp_path / "alone", seed=3)
+    assert_same_model(tmp_path / "model", tmp_path / "alone")
+
+
+def _deal(rank, size, data):
+    return Ranks().deal(None if rank else prepared(data, label=LABEL))
+
+
+def test_each_row_goes_to_one_rank(ranks, data):
+    whole = prepared(data, label=LABEL)
+    for rank, share in enumerate(ranks(3, _deal, data)):
+        np.testing.assert_equal(vars(share.examples), vars(whole.examples.take(np.arange(rank, 1_500, 3))))
+        np.testing.assert_equal(share.labels, whole.labels[rank::3])
+
+
+def _work_long(rank, size):
+    Ranks().agree("all are here")
+    with patch.object(team, "TIMEOUT", 3.0):
+        return Ranks().lead("dozing", lambda _: time.sleep(7) or "done", print)
+
+
+def test_the_others_wait_longer_than_the_time_out_for_a_leader_at_work(ranks):
+    assert ranks(2, _work_long) == ["done", None]
+
+
+def _diverge(rank, size, data):
+    with patch.dict(fit.DENSE_SETTINGS, lr=1e30):
+        return _train(data)
+
+
+def test_divergence_ends_every_rank(ranks, data, tmp_path):
+    assert all("training diverged at step 20" in error for error in ranks(2, _diverge, data))
+    assert not (tmp_path / "model").exists()
+
+
+def _fill_the_disk(rank, size, data):
+    with patch.object(TrainedModel, "save", side_effect=OSError(28, "No space left on device")):
+        return _train(data)
+
+
+def test_a_failed_save_ends_every_rank(ranks, data):
+    assert all("No space left on device" in error for error in ranks(2, _fill_the_disk, data))
+
+
+def _lose_a_rank(rank, size):
+    def read(progress):
+        for _ in range(600):
+            time.sleep(0.1)
+            progress("Reading", 0.0)
+
+    crew, start = Ranks(), time.monotonic()
+    crew.agree("all are here")
+    if rank:
+        os._exit(1)
+    with pytest.raises(holdall.HoldallError, match="lost contact with the others while reading"):
+        crew.lead("reading", read, lambda *_: None)
+    return time.monotonic() - start
+
+
+def test_the_leader_stops_reading_when_a_rank_dies(ranks):
+    assert ranks(2, _lose_a_rank, dying=[1])[0] < 10

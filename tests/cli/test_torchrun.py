@@ -1,0 +1,87 @@
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.app.test_ranks import assert_same_model
+from tests.cli.test_commands import TRAIN
+from tests.data.files import write
+from tests.distributed.ranks import LOOPBACK
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(job):
+    try:
+        out, err = job.communicate(timeout=180)
+    finally:
+        job.terminate()
+    assert "holdall" not in "".join(line for line in err.splitlines() if 'File "' in line and "site-" not in line), err
+    return job.returncode, out, [line for line in err.splitlines() if line.startswith("error:")]
+
+
+def torchrun(size, *arguments):
+    return finish(start("--standalone", "--nproc-per-node", size, "-m", "holdall", *arguments))
+
+
+def on_two_nodes(tmp_path, *arguments):
+    """The second is in an empty folder."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        options = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1])
+    first = start(*options, "--node-rank", 0, "-m", "holdall", *arguments)
+    (tmp_path / "elsewhere").mkdir()
+    os.chdir(tmp_path / "elsewhere")
+    second = start(*options, "--node-rank", 1, "-m", "holdall", *arguments)
+    return finish(first), finish(second)
+
+
+def test_two_ranks_write_the_model_of_one_process(holdall_command, trained, tmp_path):
+    code, out, errors = torchrun(2, *TRAIN[:-1], "sharded")
+    assert (code, errors, out.count("400 rows"), out.count("Saved the model")) == (0, [], 1, 1)
+    assert_same_model(tmp_path / "sharded", trained)
+    assert holdall_command("evaluate", "sharded", "data.csv").code == 0
+
+
+def test_a_fault_in_the_file_is_one_line_a_rank(holdall_command):
+    code, out, errors = torchrun(2, "train", "data.csv", "--label", "z", "--out", "model")
+    assert (code, out) == (1, "")
+    assert 1 <= len(errors) <= 2  # torchrun may stop the slower rank before it speaks
+    assert all("data.csv has no column 'z'" in line for line in errors)
+
+
+@pytest.mark.long
+def test_only_the_first_node_needs_the_files_or_prints(holdall_command, trained, tmp_path):
+    first, second = on_two_nodes(tmp_path, *TRAIN[:-1], "sharded")
+    assert (first[0], second, os.listdir(tmp_path / "elsewhere")) == (0, (0, "", []), [])
+    assert_same_model(tmp_path / "sharded", trained)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("train", "absent.csv", *TRAIN[2:]), "absent.csv"),
+        ((*TRAIN[:-1], "data.csv/model"), "data.csv"),
+        ((*TRAIN, "--device", "cuda:99"), "cuda:99"),
+        (("demo",), "without torchrun"),
+    ],
+    ids=["file", "out", "device", "demo"],
+)
+def test_a_fault_ends_every_node(holdall_command, tmp_path, arguments, message):
+    for code, out, (error,) in on_two_nodes(tmp_path, *arguments):
+        assert (code, out) == (1, "")
+        assert message in error
+
+
+@pytest.mark.long
+def test_more_ranks_than_rows(holdall_command, tmp_path):
+    write(tmp_path / "data.csv", "x,y\n1.5,no\n2,no\n8,yes\n9,yes\n")
+    assert torchrun(5, *TRAIN)[::2] == (0, [])
+    assert holdall_command(*TRAIN[:-1], "alone").code == 0
+    assert_same_model(tmp_path / "model", tmp_path / "alone")
