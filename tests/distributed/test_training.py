@@ -14,6 +14,7 @@ import holdall
 from benchmarks.sharding import bytes_a_step, ours
 from benchmarks.workloads import Workload
 from holdall.distributed import plan, prefetch, shard
+from holdall.distributed.blocks import move_by_torch
 from tests.cases import OPTIMIZERS, Case, assert_near, assert_same, config, exactly, jagged
 from tests.distributed.jobs import KINDS, assert_part_of, batch, built, mean_loss, own_loss, sharded, train
 
@@ -73,6 +74,16 @@ def against_the_reference(rank, size):
 @pytest.mark.parametrize("size", [1, 3])
 def test_random_collections_match_the_float64_reference(ranks, size):
     ranks(size, against_the_reference)
+
+
+def as_on_a_gpu(rank, size):
+    with mock.patch("holdall.distributed.vectors.move", move_by_torch):
+        for kind in PLANS:
+            compare(rank, size, kind)
+
+
+def test_the_operators_that_a_gpu_moves_vectors_with(ranks):
+    ranks(2, as_on_a_gpu)
 
 
 def accumulating(optimizer, loss):

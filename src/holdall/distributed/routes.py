@@ -73,7 +73,7 @@ class Routes:
         self._route_features = [pieces[first].feature for first in self._routes[:, 4]]
         self._order = np.argsort([piece.stop for piece in pieces], kind="stable")  # from the routes' to the stops'
         self.pieces = [pieces[number] for number in self._order]
-        self._features = np.array([piece.feature for piece in self.pieces])
+        self.features = np.array([piece.feature for piece in self.pieces])
         self.starts = np.searchsorted([piece.stop for piece in self.pieces], range(size + 2)).tolist()  # of each stop
 
         self.weighted = weighted or bool(self._routes[:, 5].any())
@@ -100,7 +100,7 @@ class Routes:
         routes = self._routes.copy()
         routes[:, 0], routes[:, 1] = first_bags[keys][self._route_features], bags_of_features[self._route_features]
 
-        length_counts = bags_of_features[self._features] * self.pools
+        length_counts = bags_of_features[self.features] * self.pools
         length_starts, records = _starts(length_counts), np.zeros((len(self.pieces), routing.PIECE_WORDS), np.int64)
         lengths = np.zeros(length_starts[-1], np.int32)
         records[self._order, 2] = length_starts[:-1]

@@ -5,7 +5,7 @@ a holder's output      [ for each other rank: its pieces' vectors | for itself ]
 a reader's input       [ from each other rank: pieces' vectors ]  [ own ]  [ replicas' ]  → copied or added in place
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from holdall.distributed.blocks import move
 from holdall.distributed.ids import Delivery
-from holdall.distributed.routes import Dealt, Piece, Routes
+from holdall.distributed.routes import Dealt, Numbers, Piece, Routes
 from holdall.distributed.team import Team
 from holdall.nn.devices import backend
-from holdall.nn.plan import Batch, Feature, Plan, Recipe
+from holdall.nn.plan import Batch, Feature, Place, Plan, Recipe
 from holdall.nn.row_gradient import RowGradient, table_gradients
 from holdall.nn.storage import plain
 
@@ -64,6 +65,12 @@ class Network:
         self.held = Holding(recipe, routes.pieces[routes.at(team.size - 1)], team.size, dtype)
         self.replicas = Holding(recipe, routes.pieces[routes.at(team.size)], 1, torch.float32)
         self.widths = np.array([len(piece.block.columns) for piece in routes.pieces])
+        self.first_columns = np.array([piece.block.columns.start for piece in routes.pieces])
+        # Of a feature's partial sums, the first to arrive is copied, and that is this rank's own if it has one.
+        firsts = {piece.feature: piece for piece in [*routes.pieces[::-1], *routes.pieces[routes.at(team.size - 1)]]}
+        self.adds = np.array(
+            [routes.pools and each.partial and each is not firsts[each.feature] for each in routes.pieces]
+        )
         self.feature_widths = [recipe.widths[feature.table] for feature in recipe.features]
 
     def by_rank(self, of_stops: Sequence[int]) -> list[int]:
@@ -83,9 +90,8 @@ class Trip:
         self.network, self.plan, self.learns = network, plan, delivery.learns
         self._team, self._dealt, self._delivery, self._id_count = network.team, dealt, delivery, len(batch.ids)
         self._shape = plan.output_shape(network.feature_widths, batch)
-        self._places = plan.places(network.feature_widths, batch.bags_per_key, samples=self._shape[0])
-        self._piece_sizes = dealt.bags * network.widths
-        self._read = network.totals(self._piece_sizes)  # elements that this rank gets from each stop
+        self._blocks = self._laid_out(plan.places(network.feature_widths, batch.bags_per_key, samples=self._shape[0]))
+        self._read = network.totals(dealt.bags * network.widths)  # elements that this rank gets from each stop
         self._held = [int(parcel.bags @ network.held.widths) for parcel in delivery.parcels]  # and gives to each
 
     def forward(self, weights: Sequence[Tensor]) -> Tensor:
@@ -102,18 +108,11 @@ class Trip:
         out = empty(self._shape, torch.float32)
         if self._dealt.skipped is not None and not network.routes.pools:
             out.zero_()
+        put = partial(move, matrix=out, picks=self._dealt.origins, fills_matrix=True)
+        put(self._blocks[1], own)
+        put(self._blocks[2], of_replicas)
         wait()
-
-        filled: set[int] = set()  # the features whose bags have a partial sum so far
-        for piece, vectors, place, rows in self._parts(out, received, own, of_replicas):
-            if rows is not None:
-                place.index_copy_(0, rows, vectors.float())
-            elif piece.feature in filled:
-                place.add_(vectors)
-            else:
-                place.copy_(vectors)
-            if piece.partial:
-                filled.add(piece.feature)
+        put(self._blocks[0], received)
         return out
 
     def backward(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,12 +120,14 @@ class Trip:
         network, empty = self.network, partial(backend(gradient.device).empty, device=gradient.device)
         sent, of_held = empty([sum(self._read[:-2])], network.dtype), empty([sum(self._held)], network.dtype)
         received, own = of_held.split([sum(self._held[:-1]), self._held[-1]])
-        of_replicas = empty(self._read[-1:], torch.float32)
-        for _, vectors, place, rows in self._parts(plain(gradient), sent, own, of_replicas):
-            vectors.copy_(place if rows is None else place.index_select(0, rows))
-        self._team.exchange(
+        take = partial(move, matrix=plain(gradient.float()), picks=self._dealt.origins, fills_matrix=False)
+        take(self._blocks[0], sent)
+        wait = self._team.exchange(
             "exchanging gradients", sent, network.by_rank(self._read), received, network.by_rank(self._held)
-        )()
+        )
+        take(self._blocks[1], own)
+        take(self._blocks[2], of_replicas := empty(self._read[-1:], torch.float32))
+        wait()
         return of_held, of_replicas
 
     def table_gradients(self, of_held: Tensor, of_replicas: Tensor) -> dict[int, RowGradient]:
@@ -147,18 +148,14 @@ class Trip:
         dealt = torch.cat([received, own, network.replicas.weight_gradient(weights, self._replicas_batch, of_replicas)])
         return torch.zeros(self._id_count, device="cpu").index_add_(0, origins, dealt.cpu() * shares)
 
-    def _parts(self, out: Tensor, *buffers: Tensor) -> Iterator[tuple[Piece, Tensor, Tensor, Tensor | None]]:
-        """Each piece, its vectors in the buffers, their place in `out`, and which of its rows, if not all."""
-        routes, (_, bags, counts, origins, *_) = self.network.routes, self._dealt
-        spans = np.split(self._piece_sizes, routes.starts[-3:-1])
-        parts = [part for buffer, sizes in zip(buffers, spans, strict=True) for part in _split(buffer, sizes)]
-        rows = None if origins is None or routes.pools else _split(origins.to(out.device), counts)
-        for number, (piece, part, count) in enumerate(zip(routes.pieces, parts, bags.tolist(), strict=True)):
-            (_, height, start, stride), columns = self._places[piece.feature], piece.block.columns
-            place = out.as_strided((height, len(columns)), (stride, 1), out.storage_offset() + start + columns.start)
-            if count:
-                yield piece, part.view(count, -1), place, rows[number] if rows and count < height else None
-
-
-def _split(tensor: Tensor, sizes: Any) -> Sequence[Tensor]:
-    return tensor.split_with_sizes(sizes.tolist())
+    def _laid_out(self, places: Sequence[Place]) -> list[Numbers]:
+        """The pieces as `kernels.cpu.blocks` has them: of the other ranks, of this one, and of its replicas."""
+        network, (_, bags, counts, origins, *_) = self.network, self._dealt
+        _, heights, starts, strides = np.array(places)[network.routes.features].T
+        picked = (bags < heights) & (origins is not None)  # only in a sequence
+        sizes, first_picks = bags * network.widths, np.where(picked, np.cumsum(counts) - counts, -1)
+        fields = sizes, bags, network.widths, starts + network.first_columns, strides, network.adds, first_picks
+        parts = np.split(np.stack(fields, axis=1), network.routes.starts[-3:-1])
+        for part in parts:
+            part[:, 0] = np.cumsum(part[:, 0]) - part[:, 0]
+        return parts
