@@ -14,7 +14,7 @@ from holdall.kernels.rules import trace
 from holdall.optim.base import FusedOptimizer
 
 WIRE = 4  # what a byte costs to send or receive. More keeps tables whole and replicates more; less evens out lookups
-UNFUSED = 4  # how much dearer a row is to update when its columns must agree on a sum
+UNFUSED = 8  # how much dearer a row is to update when its columns must agree on a sum
 SMALLEST_READ = 64  # a cache line
 LOOKUP = 100_000  # the Python that each block takes for each rank and feature
 AVERAGE = 1_000_000  # and that of averaging one replica's gradient

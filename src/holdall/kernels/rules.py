@@ -23,14 +23,15 @@ class StateVariable(NamedTuple):
 class State:
     """The optimizer's memory of a row, always f32. Each call declares a variable and gives its new value."""
 
-    def __init__(self) -> None:
+    def __init__(self, settled: bool) -> None:
         self.variables: list[StateVariable] = []
+        self._settled = settled
 
     def per_element(self, name: str, update: Callable[[Expr], Expr]) -> Expr:
         return self._declare(name, Extent.ELEMENT, update)
 
     def per_row(self, name: str, update: Callable[[Expr], Expr]) -> Expr:
-        return self._declare(name, Extent.ROW, update)
+        return self._declare(name, Extent.ROW, (lambda old: old) if self._settled else update)
 
     def _declare(self, name: str, extent: Extent, update: Callable[[Expr], Expr]) -> Expr:
         old = symbol(name, extent)
@@ -100,12 +101,13 @@ def _adam_direction(
 
 
 class Rule(NamedTuple):
-    """A formula from above, with the switches that are on. Four switches go with any formula:
+    """A formula from above, with the switches that are on. Five switches go with any formula:
 
     maximize    g ← -g
     l2          g ← g + weight_decay·w
     decoupled   w ← (1 - lr·weight_decay)·w, before the step
     max_norm    w ← w·min(1, max_norm/‖w‖), after it
+    settled     the state of the row as a whole has had its update already
     """
 
     formula: Callable[..., Expr]
@@ -121,7 +123,7 @@ class Trace:
     def __init__(self, rule: Rule) -> None:
         self.weight, self.gradient = symbol("w"), symbol("g")
         self._hyperparameters: dict[str, Expr] = {}
-        state = State()
+        state = State(settled="settled" in rule.switches)
         self.new_weight = self._apply(rule, state)
         self.state = state.variables
         nodes = list(walk([self.new_weight, *(variable.new for variable in self.state)]))

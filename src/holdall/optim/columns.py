@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from holdall.errors import InputError
-from holdall.kernels.formula import Expr, evaluate
-from holdall.nn.row_gradient import RowGradient, Share
-from holdall.nn.shard import Peers, Shard
+from holdall.kernels.formula import Expr, evaluate, walk
+from holdall.kernels.rules import Rule, assign
+from holdall.nn.row_gradient import Share, Update
+from holdall.nn.shard import Peers
 from holdall.optim.dense import ON_TENSORS
 from holdall.optim.step import Step
 
@@ -25,19 +26,27 @@ def needs_peers(step: Step) -> bool:
 
 
 class Rows:
-    """The rows of one block that a step touches."""
+    """The rows of one block that a step touches.
 
-    def __init__(self, step: Step, gradient: RowGradient) -> None:
+    If the sums feed nothing but the state of whole rows, just that is worked out here, and the kernel does the rest.
+    """
+
+    def __init__(self, step: Step, update: Update) -> None:
         assert step.shard is not None
-        self.step, self.rule, self._gradient = step, step.settings.trace, gradient
-        self.shard: Shard = step.shard
-        self.numbers, sums = gradient.distinct_rows()
-        self._variables = [each if each.dim() == 2 else each[:, None] for each in step.variables]
+        self.step, self.shard, self.rule, self._update = step, step.shard, step.settings.trace, update
+        self._settled = step.settings.settled
+        self.numbers, sums = update.gradient.distinct_rows()
+        self._state = {
+            variable: tensor if tensor.dim() == 2 else tensor[:, None]
+            for variable, tensor in zip(self.rule.state, step.variables, strict=True)
+            if self._settled is None or tensor.dim() == 1
+        }
+        wanted = [variable.new for variable in self._state] + [self.rule.new_weight] * (self._settled is None)
+        stored = {self.rule.weight: step.parameter, **{variable.old: each for variable, each in self._state.items()}}
         self.known: dict[Expr, Tensor | float] = {
-            self.rule.weight: step.parameter[self.numbers].float(),
             self.rule.gradient: sums,
             **dict(zip(self.rule.constants, step.settings.constants, strict=True)),
-            **{each.old: old[self.numbers] for each, old in zip(self.rule.state, self._variables, strict=True)},
+            **{node: stored[node].index_select(0, self.numbers).float() for node in walk(wanted) if node in stored},
         }
         self._value = partial(evaluate, known=self.known, operators=ON_TENSORS)
 
@@ -45,14 +54,17 @@ class Rows:
         part: Tensor = self._value(reduction.children[0]).sum(1)
         return part / self.shard.shape[1] if reduction.op == "mean" else part
 
-    def finish(self) -> RowGradient:
-        """The new weights, in the form that `rules.assign` takes."""
-        self._state = [self._value(variable.new) for variable in self.rule.state]
-        return self._gradient._replace(shares=(Share.of_rows(self.numbers, self._value(self.rule.new_weight)),))
+    def finish(self) -> Update:
+        """What is left for the kernel, after `write_state`."""
+        self._new_state = [self._value(variable.new) for variable in self._state]
+        if settled := self._settled:
+            return self._update._replace(rule=settled.rule, constants=settled.constants_in_f32)
+        new = self._update.gradient._replace(shares=(Share.of_rows(self.numbers, self._value(self.rule.new_weight)),))
+        return self._update._replace(state=(), gradient=new, rule=Rule(assign))
 
     def write_state(self) -> None:
-        for variable, new in zip(self._variables, self._state, strict=True):
-            variable.index_copy_(0, self.numbers, new)
+        for tensor, new in zip(self._state.values(), self._new_state, strict=True):
+            tensor.index_copy_(0, self.numbers, new)
 
 
 def reduce_together(tables: Sequence[Rows]) -> None:

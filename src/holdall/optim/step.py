@@ -1,6 +1,7 @@
 """One step of one parameter, as the optimizer hands it on."""
 
 from array import array
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,13 @@ class Settings:
         self.group, self.rule, self.trace, self.number = group, rule, trace(rule), number
         self.constants = self.trace.constant_values(hyperparameters | {"t": number})
         self.constants_in_f32 = array("f", self.constants)
+        self._hyperparameters = hyperparameters
+
+    @cached_property
+    def settled(self) -> "Settings | None":
+        """The same with that switch on, if the rule then needs no sum over the row."""
+        rule = Rule(self.rule.formula, self.rule.switches | {"settled"})
+        return None if trace(rule).reductions else Settings(self.group, rule, self._hyperparameters, self.number)
 
 
 class Step(NamedTuple):

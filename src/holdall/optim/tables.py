@@ -8,7 +8,6 @@ from torch import Tensor
 
 from holdall.errors import InputError
 from holdall.kernels import noise
-from holdall.kernels.rules import Rule, assign
 from holdall.nn.devices import backend
 from holdall.nn.lazy_gradient import as_rows
 from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient, Update
@@ -21,18 +20,18 @@ from holdall.optim.step import Step
 def update(steps: Sequence[Step]) -> None:
     """Update every table, or raise and update none."""
     updates = [*map(_update, steps)]
-    cut = {at: columns.Rows(step, updates[at].gradient) for at, step in enumerate(steps) if columns.needs_peers(step)}
+    cut = {at: columns.Rows(step, updates[at]) for at, step in enumerate(steps) if columns.needs_peers(step)}
     if cut:
         columns.reduce_together([*cut.values()])
     for at, rows in cut.items():
-        updates[at] = updates[at]._replace(state=(), gradient=rows.finish(), rule=Rule(assign))
+        updates[at] = rows.finish()
 
     by_device: dict[torch.device, list[Update]] = {}
     for each in updates:
         if each.gradient.rows:
             by_device.setdefault(each.gradient.device, []).append(each)
     writes = [backend(device).prepare(turn) for device, own in by_device.items() for turn in _turns(own)]
-    for write in writes + [rows.write_state for rows in cut.values()]:
+    for write in [rows.write_state for rows in cut.values()] + writes:
         write()
     torch.autograd.graph.increment_version([step.parameter for step in steps])
 

@@ -14,7 +14,7 @@ from holdall.kernels.cpu.matrix import CACHE_LINE, lines
 from holdall.nn.cpu.memory import copy, empty
 from holdall.nn.plan import Batch, Plan
 from holdall.nn.row_gradient import KeptGradient, RowGradient, Share, Update
-from holdall.nn.storage import CPU, ROW_FORMATS
+from holdall.nn.storage import ROW_FORMATS
 
 
 def keep_gradient(plan: Plan, batch: Batch, gradient: Tensor, private: bool) -> KeptGradient:
@@ -48,12 +48,11 @@ def norms(gradients: Sequence[RowGradient]) -> Tensor:
 
 def distinct_rows(gradient: RowGradient) -> tuple[Tensor, Tensor]:
     most = min(gradient.rows, sum(share.id_count for share in gradient.shares))
-    rows = torch.empty(most, dtype=torch.int64, device=CPU)
-    sums = rows.new_empty(most, gradient.width, dtype=torch.float32)
+    rows, sums = empty([most], torch.int64), empty([most, gradient.width], torch.float32)
     listing = reduce.Listing.new(rows.data_ptr(), sums.data_ptr())
     _group([gradient]).run([(reduce.list_rows.compiled(gradient.width), listing)])
-    rows, order = rows[: listing.count].sort()
-    return rows, sums.index_select(0, order)
+    order = torch.from_numpy(rows.numpy()[: listing.count].argsort())  # several times as fast as torch's
+    return rows.index_select(0, order), sums.index_select(0, order)
 
 
 def prepare(updates: Sequence[Update]) -> Callable[[], None]:
