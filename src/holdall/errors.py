@@ -18,6 +18,10 @@ class IdError(HoldallError, IndexError):
     """An id lies outside its table."""
 
 
+class TableFullError(HoldallError, RuntimeError):
+    """A table with an id map has no row for a new id."""
+
+
 class RankError(HoldallError, RuntimeError):
     """Another process of a sharded job has failed, has gone silent, or is doing something else."""
 

@@ -10,7 +10,7 @@ from holdall.capture.arguments import Arguments, Call, Freedom, identifier
 from holdall.capture.aten.site import stored_dtype
 from holdall.capture.constants import Constants
 from holdall.capture.model import CompiledModel
-from holdall.capture.rehearsal import warn_if_unlike
+from holdall.capture.rehearsal import frozen, warn_if_unlike
 from holdall.capture.symbols import Symbols
 from holdall.capture.tracing import DataDependence, Trace, trace
 from holdall.capture.translation import Translation
@@ -41,8 +41,9 @@ def compile(
     given = [example_inputs, *(() if calibration is None else calibration)]
     examples = [dict(each) if isinstance(each, Mapping) else each if type(each) is tuple else (each,) for each in given]
     calls: list[Call] = [((), each) if isinstance(each, dict) else (each, {}) for each in examples]
-    compiled = CompiledModel.optimized(*capture(model, calls[0]), dense=dense, examples=calls)
-    warn_if_unlike(compiled, model, calls[0], tolerance=0.1 if dense == "int8" else 0.02)  # for bf16 weights too
+    with frozen(model):
+        compiled = CompiledModel.optimized(*capture(model, calls[0]), dense=dense, examples=calls)
+        warn_if_unlike(compiled, model, calls[0], tolerance=0.1 if dense == "int8" else 0.02)  # for bf16 weights too
     return compiled
 
 

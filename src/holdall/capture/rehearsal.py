@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from holdall.capture.arguments import Call, is_jagged, is_keyed, tensors_in
+from holdall.nn.table import Table, weights_of
 
 
 @contextmanager
@@ -33,6 +34,17 @@ def restoring(model: Callable[..., Any]) -> Iterator[None]:
             for added in attributes.keys() - before.keys():
                 del attributes[added]
             attributes.update(before)
+
+
+@contextmanager
+def frozen(model: Callable[..., Any]) -> Iterator[None]:
+    """Its id maps take no new ids meanwhile, and its tables on disk that have none get all their rows."""
+    with restoring(model):
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(module, Table) and module._directory:
+                module.training = False
+                module._directory.use_all(weights_of([module])[0])
+        yield
 
 
 def warn_if_unlike(compiled: Callable[..., Any], model: Callable[..., Any], call: Call, tolerance: float) -> None:

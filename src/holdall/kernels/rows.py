@@ -14,6 +14,8 @@ from holdall.kernels.formula import Expr, is_nan, where
 from holdall.scalars import Type, f16, f32, i8, i16, i32, u8, u16, u32
 
 NO_PADDING = -1  # in the place of a table's padding row
+# Likewise, for a table with an id map: a number that is no row is then no error, and reads as a row of zeros.
+ABSENT = -2
 
 
 class Scaling(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor, nn
 from torch.types import Device
@@ -9,7 +10,7 @@ from torch.types import Device
 from holdall.errors import InputError
 from holdall.jagged import KeyedJaggedTensor
 from holdall.models.layers import DenseArch, OverArch, SparseArch, stack_fields
-from holdall.nn import EmbeddingBagCollection
+from holdall.nn import EmbeddingBagCollection, EmbeddingBagConfig, OnDisk
 
 
 class DeepFM(nn.Module):
@@ -38,10 +39,7 @@ class DeepFM(nn.Module):
         self.over_arch = OverArch((sparse.feature_count + 1) * sparse.width, over_arch_layer_sizes, dense_device)
         self.dense_linear = nn.Linear(dense_in_features, 1, bias=False, device=dense_device)
         self.sparse_linear = EmbeddingBagCollection(
-            [
-                replace(config, embedding_dim=1, weight_init_min=0.0, weight_init_max=0.0, init_fn=None)
-                for config in tables.embedding_bag_configs()
-            ],
+            [_linear(config) for config in tables.embedding_bag_configs()],
             tables.is_weighted(),
             tables.device,
             out_of_range="skip",  # whether a bad id raises is for the main tables, which see it first, to say
@@ -53,3 +51,8 @@ class DeepFM(nn.Module):
         linear = self.dense_linear(dense_features) + of_ids.to(fields.dtype)
         pairs = (fields.sum(1).square() - fields.square().sum(1)).sum(1, keepdim=True) / 2
         return linear + pairs + self.over_arch(fields.flatten(1))  # type: ignore[no-any-return]
+
+
+def _linear(config: EmbeddingBagConfig) -> EmbeddingBagConfig:
+    storage = config.storage and OnDisk(Path(config.storage.path, "linear"))
+    return replace(config, embedding_dim=1, weight_init_min=0.0, weight_init_max=0.0, init_fn=None, storage=storage)

@@ -2,7 +2,7 @@
 
 from holdall.nn.batched import BatchedEmbeddingBags
 from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
-from holdall.nn.config import DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from holdall.nn.config import DataType, EmbeddingBagConfig, EmbeddingConfig, IdMap, OnDisk, PoolingType
 from holdall.nn.conversion import convert
 from holdall.nn.deferred import synchronize
 from holdall.nn.embeddings import Embedding, EmbeddingBag
@@ -17,6 +17,8 @@ __all__ = [
     "EmbeddingBagConfig",
     "EmbeddingCollection",
     "EmbeddingConfig",
+    "IdMap",
+    "OnDisk",
     "PoolingType",
     "convert",
     "quantize",

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from numbers import Integral
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 
@@ -47,12 +48,40 @@ def member(choices: type[Choice], given: Any) -> Choice:
     return choices[name]
 
 
+@dataclass(frozen=True)
+class IdMap:
+    """Any int64 is an id, and gets a row of its own once it has been seen `min_count` times in training.
+
+    A full table gives it the row of the id that was used least recently ("lru") or least often ("lfu"), or raises.
+    """
+
+    min_count: int = 1
+    evict: Literal["lru", "lfu"] | None = "lru"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.min_count, Integral) or not 1 <= self.min_count < 2**31:
+            raise InputError(f"min_count must be a whole number from 1 to 2^31 - 1, not {self.min_count!r}")
+        if self.evict not in ("lru", "lfu", None):
+            raise InputError(f"evict must be 'lru', 'lfu' or None, not {self.evict!r}")
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """Weights and optimizer state lie in memory-mapped files in the folder `path`, which tables can share."""
+
+    path: str | os.PathLike[str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise InputError(f"OnDisk takes the path of a folder, not {self.path!r}")
+
+
 @dataclass
 class EmbeddingConfig:
     """A table of `num_embeddings` rows, read by the features in `feature_names` (by default, its own name).
 
     First values are uniform between `weight_init_min` and `weight_init_max`, by default ±√(1 / num_embeddings),
-    unless `init_fn` is given to fill the table in place.
+    unless `init_fn` is given to fill the table in place. With an `id_map`, `num_embeddings` is the capacity.
     """
 
     num_embeddings: int
@@ -65,6 +94,8 @@ class EmbeddingConfig:
     num_embeddings_post_pruning: int | None = None
     init_fn: Callable[[torch.Tensor], object] | None = None
     need_pos: bool = False
+    id_map: IdMap | None = field(default=None, kw_only=True)
+    storage: OnDisk | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("num_embeddings", "embedding_dim"):
@@ -80,6 +111,14 @@ class EmbeddingConfig:
             low, high = self.get_weight_init_min(), self.get_weight_init_max()
             raise InputError(f"table {self.name!r}: weight_init_min, {low}, is above weight_init_max, {high}")
         self.data_type = member(DataType, self.data_type)
+        for name, kind in {"id_map": IdMap, "storage": OnDisk}.items():
+            if not isinstance(option := getattr(self, name), kind | None):
+                raise InputError(f"table {self.name!r}: {name} must be a holdall.{kind.__name__}(...), not {option!r}")
+            if option and self.init_fn:
+                raise InputError(
+                    f"table {self.name!r}: with {name}, a row gets its values when it is first used, which init_fn "
+                    "cannot do; give weight_init_min and weight_init_max"
+                )
 
     def get_weight_init_max(self) -> float:
         return math.sqrt(1 / self.num_embeddings) if self.weight_init_max is None else self.weight_init_max
@@ -93,7 +132,7 @@ class EmbeddingConfig:
     @classmethod
     def _adopt(cls, config: Any) -> Self:
         """A collection's own copy of one of our configs, or of TorchRec's."""
-        names = [each.name for each in dataclasses.fields(cls)]
+        names = [each.name for each in dataclasses.fields(cls) if not each.kw_only or hasattr(config, each.name)]
         if not all(hasattr(config, name) for name in names):
             raise InputError(f"expected an {cls.__name__}, not {type(config).__name__}")
         if getattr(config, "use_virtual_table", False):

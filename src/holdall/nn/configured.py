@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +11,18 @@ from torch.types import Device
 
 from holdall.errors import InputError
 from holdall.kernels import noise
+from holdall.kernels.rows import ABSENT
 from holdall.nn.config import TRAINABLE, DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType, member
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.lookup import lookup
 from holdall.nn.plan import FLOAT_DTYPES, Batch, Feature, Recipe
 from holdall.nn.shard import origin
 from holdall.nn.storage import CPU, allocate, fill_uniformly
-from holdall.nn.table import Table
+from holdall.nn.table import Table, weights_of
 from holdall.nn.tracing import is_exporting
+
+if TYPE_CHECKING:
+    from holdall.nn.on_demand.row_map import IdMapStats
 
 OutOfRange = Literal["raise", "skip"]
 
@@ -50,7 +55,9 @@ class Configured(Table):
             return
         seed = int(torch.randint(2**62, (), device=CPU))
         seed = seed if shard is None else shard.peers.agree("seeding a table", seed)
-        if config.init_fn is None:
+        if self._directory is not None:
+            self._directory.clear(weight, seed)
+        elif config.init_fn is None:
             stream = noise.stream(seed, config.name, 0, *origin(shard))
             fill_uniformly(weight, config.name, stream, config.get_weight_init_min(), config.get_weight_init_max())
         elif shard is not None and weight.numel():  # nothing says how it goes by position, so it gets the whole table
@@ -59,6 +66,64 @@ class Configured(Table):
                 torch.manual_seed(seed)
                 config.init_fn(whole)
                 weight.copy_(shard.block.of(whole))
+
+    @property
+    def _is_on_demand(self) -> bool:
+        return bool(self.config.id_map or self.config.storage)
+
+    def _learns(self) -> bool:
+        """Whether a lookup may add ids."""
+        return self.training and self._directory is not None
+
+    def _furnish(self, device: torch.device) -> None:
+        """Give a table on `meta` its memory or its files, for just its block if it is sharded."""
+        old, shard = self.weight, self._shard
+        if self.config.storage and device.type != "cpu":
+            raise InputError(f"table {self.table_name!r} is OnDisk, so it can be on the CPU and not on {device}")
+        if self._is_on_demand:
+            self._directory = _on_demand().directory_for(self.config, old.dtype, shard)
+        store = self._directory and self._directory.store
+        memory = (
+            store.weights.tensor.detach()
+            if store
+            else allocate(shard.block.shape if shard else old.shape, old.dtype, device)
+        )
+        self._anchor = None  # torch will not swap a tensor that a graph refers to
+        torch.utils.swap_tensors(old, nn.Parameter(memory, old.requires_grad))
+        self._adopt_weight()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        (weight,) = weights_of([self])
+        if not self._is_on_demand or not weight.is_floating_point():
+            return super()._apply(fn, recurse)
+        like = fn(weight.new_empty(0))
+        if weight.is_meta and not like.is_meta and self._directory is None:
+            self._furnish(like.device)
+        elif not (self._directory and self._directory.store):
+            super()._apply(fn, recurse)
+        elif (like.device, like.dtype) != (weight.device, weight.dtype):
+            raise InputError(f"table {self.table_name!r} is OnDisk, and cannot become {like.dtype} on {like.device}")
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._directory is not None and not keep_vars:
+            _on_demand().save_index(self, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict = dict(state_dict)
+        if self._is_on_demand and self._directory is None and args[0].get("assign_to_params_buffers"):
+            self._furnish(CPU)
+        if self._directory is not None:
+            _on_demand().load(self, state_dict, prefix)
+            args = args[0] | {"assign_to_params_buffers": False}, *args[1:]
+        elif f"{prefix}initialized" in state_dict and f"{prefix}weight" in state_dict:
+            _on_demand().completed(self.config, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _on_demand() -> Any:
+    return import_module("holdall.nn.on_demand.table")
 
 
 class ConfiguredEmbedding(Configured, Embedding):
@@ -109,7 +174,8 @@ def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.Modul
 
 def _build_table(config: EmbeddingConfig, device: Device) -> Table:
     shape = config.num_embeddings, config.embedding_dim
-    weight = allocate(shape, TRAINABLE[config.data_type], device)
+    on_demand = config.id_map or config.storage
+    weight = allocate(shape, TRAINABLE[config.data_type], "meta" if on_demand else device)
     table: Configured
     if isinstance(config, EmbeddingBagConfig) and config.pooling != PoolingType.NONE:
         table = ConfiguredEmbeddingBag(
@@ -119,7 +185,12 @@ def _build_table(config: EmbeddingConfig, device: Device) -> Table:
         table = ConfiguredEmbedding(*shape, _weight=weight)
     table.config = config
     table.rename(config.name)
-    table.reset_parameters()
+    if on_demand and (place := torch.empty(0, device=device).device).type != "meta":
+        table._furnish(place)
+    if table._directory and table._directory.store and table._directory.store.was_there:
+        torch.randint(2**62, (), device=CPU)  # so that the rest of the model starts as it did the first time
+    else:
+        table.reset_parameters()
     return table
 
 
@@ -149,6 +220,13 @@ class TableSet(nn.Module):
         widths: list[int] = [table.weight.shape[1] for table in self._tables()]
         self._keys = [feature.key for feature in features]
         self._widths = [widths[feature.table] for feature in features]
+        configured = [*self._tables()]
+        features = [
+            each._replace(padding=ABSENT) if configured[each.table].config.id_map else each for each in features
+        ]
+        self._resolver = None
+        if any(table._is_on_demand for table in configured):
+            self._resolver = import_module("holdall.nn.on_demand.operators").Resolver(configured)
         self._recipe = Recipe(
             list(tables), features, str(output_dtype).removeprefix("torch."), self._skips, widths=widths
         ).text()
@@ -169,6 +247,11 @@ class TableSet(nn.Module):
         """Under `out_of_range="skip"`, how many ids of each feature have been left out so far."""
         return dict(zip(self._names, self._skipped.tolist(), strict=True))
 
+    def id_map_stats(self) -> dict[str, "IdMapStats"]:
+        """For each table that has an id map: its hits, misses, admissions, evictions, size and capacity."""
+        maps = {table.table_name: table._directory and table._directory.map for table in self._tables()}
+        return {name: map.stats() for name, map in maps.items() if map is not None}
+
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         nn.Module._apply(self, fn, recurse)
         self._count_on(self.device)
@@ -183,7 +266,10 @@ class TableSet(nn.Module):
         return self._modules[self._TABLES]._modules.values()  # type: ignore[union-attr]
 
     def _look_up(self, keys: Sequence[str], batch: Batch, recipe: str | None = None) -> Tensor:
-        vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
+        if self._resolver is None:
+            vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
+        else:
+            vectors, skipped = self._resolver.look_up(recipe or self._recipe, keys, batch)
         self._count(skipped)
         return vectors
 

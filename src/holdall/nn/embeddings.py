@@ -30,8 +30,9 @@ class Standalone(Table):
     sparse: bool
 
     def _look_up(self, pooling: str, batch: Batch) -> Tensor:
-        if self._shard is not None and not self._shard.is_replica:
-            raise InputError(f"table {self.table_name!r} is sharded, and only its collection can look it up")
+        if self._directory is not None or (self._shard is not None and not self._shard.is_replica):
+            kind = "is sharded" if self._shard else "has an id map or is on disk"
+            raise InputError(f"table {self.table_name!r} {kind}, and only its collection can look it up")
         recipe = _recipe(self.table_name, pooling, self._padding(), **self._options())
         if self.max_norm is not None:
             require_indices("ids", batch.ids)

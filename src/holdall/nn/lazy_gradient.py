@@ -59,7 +59,18 @@ class LazyGradient(Tensor):
 
     def row_gradient(self) -> RowGradient:
         rows, dense = self._contents.rows, self._contents.dense
-        return rows if dense is None else RowGradient.of_tensor(dense, touched=rows.distinct_rows()[0])
+        return (
+            rows
+            if dense is None
+            else RowGradient.of_tensor(dense, rows.distinct_rows()[0])._replace(outdated=rows.outdated)
+        )
+
+    def note_step(self) -> None:
+        self._contents.rows = self._contents.rows._replace(applied=self.is_lazy)
+
+    def note_evictions(self) -> None:
+        if (rows := self._contents.rows).applied:
+            self._contents.rows = rows._replace(outdated=True)
 
     @untraced
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:

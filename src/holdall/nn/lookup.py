@@ -15,7 +15,7 @@ from holdall.nn.lazy_gradient import as_tensor
 from holdall.nn.plan import Batch, Plan, plan_for
 from holdall.nn.row_gradient import private_copy, table_gradients
 from holdall.nn.table import Table, anchor_of, renew_anchors, weights_of
-from holdall.nn.tracing import is_watched
+from holdall.nn.tracing import is_watched, keeps_graph
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -42,6 +42,7 @@ class _Lookup(torch.autograd.Function):
         ctx.errors = deferred.errors_raised(tables[0].device)
         pooled, ctx.winners, skipped = backend(tables[0].device).forward(plan, [*tables], batch)
         ctx.plan, ctx.bags_per_key = plan, batch.bags_per_key
+        ctx.pin = batch.ids if plan.maps_ids else None  # while it lives, its rows are not evicted
         ctx.shapes, ctx.dtypes = plan.shapes(tables), [table.dtype for table in tables]
         # Only the sample weights' gradient reads the tables. Without it, they are free to change before backward.
         ctx.save_for_backward(*private_copy(batch)[:3], *([sample_weights, *tables] if ctx.needs_input_grad[2] else ()))
@@ -51,6 +52,8 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, _: None) -> Any:
         ids, offsets, sample_weights, *inputs = ctx.saved_tensors
         plan, batch, wanted = ctx.plan, Batch(ids, offsets, sample_weights, ctx.bags_per_key), ctx.needs_input_grad[3:]
+        if not keeps_graph():
+            ctx.pin = None
         results: list[Tensor | None] = [None] * (1 + len(wanted))
         with torch.no_grad():
             if inputs:

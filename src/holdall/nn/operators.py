@@ -17,7 +17,7 @@ from holdall.nn.row_gradient import RowGradient, private_copy, table_gradients
 from holdall.nn.tracing import at_trace_time
 
 # Inductor's CUDA graphs own all memory that is allocated in them, and would replay none of the Python.
-_OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)
+OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
 
 def call(
@@ -27,12 +27,12 @@ def call(
     if any(scalar is not None for scalar in anchors):
         tables = [table if scalar is None else table.detach() for table, scalar in zip(tables, anchors, strict=True)]
         scalars = [torch.zeros((), device="cpu") if scalar is None else scalar for scalar in anchors]
-    pooled, _, skipped = lookup(tables, scalars, *batch, recipe, _as_text(tuple(keys)))
+    pooled, _, skipped = lookup(tables, scalars, *batch, recipe, as_text(tuple(keys)))
     return pooled, skipped
 
 
 @at_trace_time
-def _as_text(keys: tuple[str, ...]) -> str:
+def as_text(keys: tuple[str, ...]) -> str:
     return json.dumps(keys)
 
 
@@ -40,7 +40,7 @@ def _plan(recipe: str, keys: str) -> Plan:
     return plan_for(recipe, tuple(json.loads(keys)))
 
 
-@torch.library.custom_op("holdall::lookup", mutates_args=(), tags=_OUTSIDE_GRAPHS)
+@torch.library.custom_op("holdall::lookup", mutates_args=(), tags=OUTSIDE_GRAPHS)
 def lookup(
     tables: list[Tensor], anchors: list[Tensor],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
@@ -102,7 +102,7 @@ def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
 lookup.register_autograd(_backward, setup_context=_remember)
 
 
-@torch.library.custom_op("holdall::sample_weight_gradient", mutates_args=(), tags=_OUTSIDE_GRAPHS)
+@torch.library.custom_op("holdall::sample_weight_gradient", mutates_args=(), tags=OUTSIDE_GRAPHS)
 def sample_weight_gradient(
     gradient: Tensor, tables: list[Tensor],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
@@ -116,7 +116,7 @@ def _(gradient: Tensor, tables: list[Tensor], ids: Tensor, *_: Any) -> Tensor:
     return ids.new_empty(ids.shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("holdall::stash_gradients", mutates_args=(), tags=_OUTSIDE_GRAPHS)
+@torch.library.custom_op("holdall::stash_gradients", mutates_args=(), tags=OUTSIDE_GRAPHS)
 def stash_gradients(
     anchors: list[Tensor], call: int, gradient: Tensor, winners: Tensor, sizes: list[int],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,
@@ -133,7 +133,7 @@ def _(anchors: list[Tensor], *_: Any) -> Tensor:
     return anchors[0].new_empty(len(anchors), dtype=torch.float64)
 
 
-@torch.library.custom_op("holdall::dense_gradients", mutates_args=(), tags=_OUTSIDE_GRAPHS)
+@torch.library.custom_op("holdall::dense_gradients", mutates_args=(), tags=OUTSIDE_GRAPHS)
 def dense_gradients(
     wanted: list[int], gradient: Tensor, winners: Tensor, sizes: list[int],
     ids: Tensor, offsets: Tensor, sample_weights: Tensor | None, bags_per_key: list[int] | None, recipe: str, keys: str,

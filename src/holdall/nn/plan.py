@@ -19,7 +19,7 @@ from torch import Tensor
 
 from holdall.errors import InputError, MissingKeyError
 from holdall.jagged.offsets import require_indices
-from holdall.kernels.rows import FORMATS, NO_PADDING, RowFormat
+from holdall.kernels.rows import ABSENT, FORMATS, NO_PADDING, RowFormat
 from holdall.nn.storage import ROW_FORMATS, plain
 
 FLOAT_DTYPES = tuple(ROW_FORMATS)
@@ -31,7 +31,7 @@ class Feature(NamedTuple):
     key: str
     table: int
     pooling: Literal["sum", "mean", "max", "none"]
-    padding: int = NO_PADDING  # a row that gets no gradient and that pooling leaves out
+    padding: int = NO_PADDING  # a row that gets no gradient and that pooling leaves out; or ABSENT
 
     @property
     def reduction(self) -> Literal["sum", "mean", "max"]:
@@ -40,7 +40,11 @@ class Feature(NamedTuple):
     @property
     def left_out(self) -> int:
         """The row that the lookup passes over."""
-        return NO_PADDING if self.pooling == "none" else self.padding
+        return NO_PADDING if self.pooling == "none" and not self.is_mapped else self.padding
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.padding == ABSENT
 
 
 class Recipe(NamedTuple):
@@ -111,6 +115,7 @@ class Plan:
         earlier = [count() for _ in keys]
         self.readers = [next(earlier[key]) for key in self.key_numbers]  # how many earlier features read the same key
         self._quantized = {number: FORMATS[name] for number, name in enumerate(self.recipe.formats) if name}
+        self.maps_ids = any(feature.is_mapped for feature in self.features)
         self.pools_maximum = any(feature.pooling == "max" for feature in self.features)
 
     def require_fit(self, tables: Sequence[Tensor], batch: Batch) -> None:
@@ -118,18 +123,21 @@ class Plan:
         named = [(f"table {name!r} is", table) for name, table in zip(self.recipe.tables, tables, strict=True)]
         for number, (name, table) in enumerate(named):
             self._require_table(number, name, table)
-        ids, offsets, weights, _ = batch
-        require_indices("ids", ids)
-        require_indices("offsets", offsets)
-        if weights is not None and (not weights.is_floating_point() or weights.dim() != 1):
-            raise InputError(f"sample weights must be a floating-point vector, not {weights.dtype} {[*weights.shape]}")
-        device = tables[0].device
+        self.require_batch(batch)
+        (ids, offsets, weights, _), device = batch, tables[0].device
         if device.type != "meta":
             named += [("the ids are", ids), ("the offsets are", offsets)]
             named += [] if weights is None else [("the sample weights are", weights)]
         for name, tensor in named:
             if tensor.device != device:
                 raise InputError(f"{name} on {tensor.device}, but {named[0][0]} on {device}: move them together")
+
+    @staticmethod
+    def require_batch(batch: Batch) -> None:
+        require_indices("ids", batch.ids)
+        require_indices("offsets", batch.offsets)
+        if (weights := batch.sample_weights) is not None and (not weights.is_floating_point() or weights.dim() != 1):
+            raise InputError(f"sample weights must be a floating-point vector, not {weights.dtype} {[*weights.shape]}")
 
     def require_batch_sizes(self, batch: Batch) -> None:
         """Of a ragged batch."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -52,6 +53,11 @@ def quantize(model: Model, format: str | Mapping[str, str]) -> Model:
     memo: dict[int, Any] = {
         id(table._parameters): {"weight": nn.Parameter(table.weight.to("meta"), False)} for table in chosen
     }
+    for table in chosen:
+        if (directory := getattr(table, "_directory", None)) and directory.store:
+            directory.use_all(table.weight)
+            memo[id(directory)] = directory.in_memory()
+            memo[id(table.config)] = replace(table.config, storage=None)
     copy = deepcopy(model, memo)
     twins = {memo[id(table)] for table in chosen}
     for module in copy.modules():

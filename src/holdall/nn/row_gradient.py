@@ -63,6 +63,9 @@ class RowGradient(NamedTuple):
     shares: tuple[Share, ...] = ()
     summed: bool = False  # whether some of the lookups' output gradients have been added up already
     peers: Peers | None = None  # if the tensor is a block of a larger one, the ranks that have the rest
+    # Of a table that evicts: whether a step has used all the shares, and whether rows have changed hands since.
+    applied: bool = False
+    outdated: bool = False
 
     @classmethod
     def of_tensor(cls, gradient: Tensor, touched: Tensor | None = None) -> Self:
@@ -82,8 +85,9 @@ class RowGradient(NamedTuple):
     def plus(self, other: "RowGradient") -> Self:
         """Past `KEPT_LOOKUPS`, the sum is worked out, or a gradient that is never zeroed would keep every batch."""
         total = self._replace(shares=self.shares + other.shares, summed=self.summed or other.summed)
+        total = total._replace(applied=False, outdated=self.outdated or other.outdated)
         if len({id(share.gradient) for share in total.shares}) > KEPT_LOOKUPS:
-            return self._replace(shares=(Share.of_rows(*total.distinct_rows()),), summed=True)
+            return total._replace(shares=(Share.of_rows(*total.distinct_rows()),), summed=True)
         return total
 
     def to(self, device: torch.device) -> Self:
@@ -94,7 +98,7 @@ class RowGradient(NamedTuple):
         return self._replace(device=device, shares=(share,), summed=bool(self.shares))
 
     def zeroed(self) -> Self:
-        return self._replace(shares=(), summed=False)
+        return self._replace(shares=(), summed=False, applied=False, outdated=False)
 
     def times(self, factor: float | Tensor) -> Self:
         if not isinstance(factor, Tensor) and factor == 1:

@@ -1,7 +1,7 @@
 """The module that owns one table's weight."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 import torch
@@ -15,7 +15,10 @@ from holdall.nn.plan import FLOAT_DTYPES
 from holdall.nn.shard import SHARD_MARK, Shard
 from holdall.nn.tracing import at_trace_time, is_exporting
 
-_MARK = "_holdall_table"
+if TYPE_CHECKING:
+    from holdall.nn.on_demand.directory import Directory
+
+_MARK, _DIRECTORY_MARK = "_holdall_table", "_holdall_directory"
 
 
 class Table(nn.Module):
@@ -24,6 +27,7 @@ class Table(nn.Module):
     weight: Tensor
     _anchor: Anchor | None
     _shard: Shard | None = None
+    _directory: "Directory | None" = None  # if its rows begin on demand
     _rows_key = "weight"  # the parameter that a lookup reads
     table_name = "weight"  # in messages, and in the seed of its noise
 
@@ -32,8 +36,9 @@ class Table(nn.Module):
         self._adopt_weight()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if self._shard is not None:
-            raise InputError(f"table {self.table_name!r} is sharded, so its weight cannot be replaced: copy into it")
+        if self._shard is not None or (self._directory and self._directory.store):
+            kind = "sharded" if self._shard else "OnDisk"
+            raise InputError(f"table {self.table_name!r} is {kind}, so its weight cannot be replaced: copy into it")
         super().register_parameter(name, param)
         self._adopt_weight()
 
@@ -77,6 +82,8 @@ class Table(nn.Module):
             setattr(weight, _MARK, self.table_name)
             if self._shard is not None:
                 setattr(weight, SHARD_MARK, self._shard)
+            if self._directory is not None:
+                setattr(weight, _DIRECTORY_MARK, self._directory)
             if _anchoring:
                 self._ensure_anchor()
 
@@ -95,6 +102,18 @@ def table_name(parameter: Tensor) -> str | None:
     if (name := getattr(parameter, _MARK, None)) is None and isinstance(parameter.grad, LazyGradient):
         setattr(parameter, _MARK, name := Table.table_name)
     return name
+
+
+def directory_of(parameter: Tensor) -> "Directory | None":
+    return getattr(parameter, _DIRECTORY_MARK, None)
+
+
+def renew_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give the rows that have begun since the last call a fresh state."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if directory := directory_of(parameter):
+                directory.renew(optimizer.state.get(parameter, {}).values(), group.get("initial_accumulator_value", 0))
 
 
 def require_whole(model: nn.Module, done: str) -> None:

@@ -33,3 +33,8 @@ def untraced(function: Function) -> Function:
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which torch 2.11's Dynamo takes for true under `torch.compile` as well."""
     return torch.compiler.is_exporting()
+
+
+def keeps_graph() -> bool:
+    """In a backward pass, whether another may follow over the same graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from holdall.kernels.rules import Rule, StateVariable, trace
 from holdall.nn import deferred
 from holdall.nn.shard import shard_of
 from holdall.nn.storage import allocate
-from holdall.nn.table import table_name
+from holdall.nn.table import directory_of, renew_state, table_name
 from holdall.nn.tracing import untraced
 from holdall.optim import dense, in_backward, tables
 from holdall.optim.step import Settings, Step
@@ -88,6 +88,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def _update(self, *, tables_only: bool) -> list[Step]:
         """All that can fail comes before the first write."""
+        renew_state(self)
         steps = [step for group in self.param_groups for step in self._steps(group, tables_only)]
         self._agree_on_seeds(steps)
         if len(places := {step.parameter.device for step in steps}) > 1:
@@ -150,6 +151,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         name: shard.whole(each) for name, each in _tensors(state).items()
                     }
 
+        renew_state(self)
         with self.register_state_dict_post_hook(make_whole, prepend=True):
             return super().state_dict()
 
@@ -174,7 +176,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         def restore(optimizer: object) -> None:
             for tensors, parameter in zip(loaded.values(), _members(self.param_groups), strict=True):
                 for name, tensor in tensors.items():
-                    self.state[parameter][name] = _new_state(tensor.shape, parameter).copy_(tensor)
+                    self.state[parameter][name] = _copied_state(tensor, parameter)
                     # torch's SGD does not count its steps, but the first is past.
                     self.state[parameter].setdefault("step", 1)
 
@@ -235,9 +237,9 @@ def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: 
     dtype, device = _state_dtype(parameter), parameter.device
     tensor: Tensor | None = state.get(variable.name)
     if tensor is None:
-        tensor = state[variable.name] = _new_state(shape, parameter).fill_(group.get("initial_accumulator_value", 0))
+        tensor = state[variable.name] = new_state(shape, parameter, group.get("initial_accumulator_value", 0))
     elif (tensor.shape, tensor.dtype) == (shape, dtype) and tensor.device != device and not tensor.is_meta:
-        tensor = state[variable.name] = _new_state(shape, parameter).copy_(tensor)  # the model has moved
+        tensor = state[variable.name] = _copied_state(tensor, parameter)  # the model has moved
     elif (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
         raise InputError(
             f"the state {variable.name!r} of {'a parameter' if table is None else f'table {table!r}'} is "
@@ -247,9 +249,18 @@ def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: 
     return tensor
 
 
-def _new_state(shape: torch.Size, parameter: Tensor) -> Tensor:
-    with torch.inference_mode(False):  # or later steps could not write to it
-        return allocate(shape, _state_dtype(parameter), parameter.device)
+@torch.inference_mode(False)  # or later steps could not write to it
+def new_state(shape: torch.Size, parameter: Tensor, initial: float) -> Tensor:
+    if (directory := directory_of(parameter)) and directory.store:
+        return directory.new_state(shape, initial)
+    return allocate(shape, _state_dtype(parameter), parameter.device).fill_(initial)
+
+
+@torch.inference_mode(False)
+def _copied_state(given: Tensor, parameter: Tensor) -> Tensor:
+    if (directory := directory_of(parameter)) and directory.store:
+        return directory.copied_state(given)
+    return allocate(given.shape, _state_dtype(parameter), parameter.device).copy_(given.detach())
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:

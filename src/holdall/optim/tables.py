@@ -9,10 +9,11 @@ from torch import Tensor
 from holdall.errors import InputError
 from holdall.kernels import noise
 from holdall.nn.devices import backend
-from holdall.nn.lazy_gradient import as_rows
+from holdall.nn.lazy_gradient import LazyGradient, as_rows
 from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient, Update
 from holdall.nn.shard import origin
 from holdall.nn.storage import ROW_FORMATS, address
+from holdall.nn.table import directory_of
 from holdall.optim import columns
 from holdall.optim.step import Step
 
@@ -34,6 +35,9 @@ def update(steps: Sequence[Step]) -> None:
     for write in [rows.write_state for rows in cut.values()] + writes:
         write()
     torch.autograd.graph.increment_version([step.parameter for step in steps])
+    for step in steps:
+        if directory_of(step.parameter) and isinstance(step.gradient, LazyGradient):
+            step.gradient.note_step()
 
 
 def _update(step: Step) -> Update:
@@ -46,6 +50,12 @@ def _update(step: Step) -> Update:
     rows = _rows(gradient, settings.group["max_gradient"], name)
     if table.shape != rows[:2]:
         raise InputError(f"table {name!r} has the shape {[*table.shape]}, but its gradient has {[*rows[:2]]}")
+    if rows.outdated:
+        raise InputError(
+            f"table {name!r} has evicted rows since its gradient was last applied: call zero_grad() after a step"
+        )
+    if (directory := directory_of(table)) and directory.store:
+        directory.store.will_change()
     rounds = format.encode_randomly is not None and settings.group["stochastic_rounding"]
     stream = noise.stream(settings.group["seed"], name or "", settings.number, *origin(shard)) if rounds else None
     state = [address(variable, "the optimizer state of table", name) for variable in variables]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from holdall.codegen import AddressOf, Builder, Number, Pointer, Record, Type, Value, f32, i64
+from holdall.kernels.rows import ABSENT
 
 
 class Batch(Record):
@@ -92,19 +93,23 @@ class Ids:
         """The row that the id there names. The enclosing loop skips an id that is bad, or is padding."""
         row = self.peek(position)
         with self._k.when(~row.within(self._rows), rarely=True):
-            self._batch.bad_ids = 1
+            with self._k.when(self._padding != ABSENT):
+                self._batch.bad_ids = 1
             self._k.continue_()
         with self._k.when(row == self._padding):
             self._k.continue_()
         return row
 
     def count(self, bag: Bag) -> Value:
-        """How many of the bag's ids name a row."""
+        """What a mean over the bag divides by."""
         count = self._k.variable(0)
         with self._k.loop(bag.start, bag.stop) as position:
             self.row_or_continue(position)
             count += 1
-        return count.snapshot()
+        return self.divisor(bag, count)
+
+    def divisor(self, bag: Bag, rows_read: Value) -> Value:
+        return (self._padding == ABSENT).where(bag.stop - bag.start, rows_read)
 
 
 def reciprocal(count: Value) -> Value:

@@ -141,7 +141,7 @@ def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, la
             if spec.format.scaling:
                 total.shift(biases)
             if spec.pooling == "mean":
-                total.scale(reciprocal(count))
+                total.scale(reciprocal(task.ids.divisor(bag, count)))
             total.store(task.out[bag.number])
 
 

@@ -6,9 +6,10 @@ import triton.language as tl
 
 from holdall.kernels.gpu.faults import BAD_ID, FALLING_OFFSETS, FIRST_OFFSET, LAST_OFFSET, MISCOUNTED, Alarm, report
 from holdall.kernels.gpu.language import first_above, jit, kernel
+from holdall.kernels.rows import ABSENT
 
 CHECKS_A_PROGRAM = tl.constexpr(512)
-_IDS_AT_ONCE = tl.constexpr(256)
+_IDS_AT_ONCE, _ABSENT = tl.constexpr(256), tl.constexpr(ABSENT)
 
 
 class Bags(NamedTuple):
@@ -68,7 +69,7 @@ def check_ids(bags: Bags, feature: tl.tensor, alarm: Alarm, skipped: tl.tensor) 
         earliest = tl.minimum(earliest, tl.where(bad, position, stop))
         start += _IDS_AT_ONCE
     count = tl.sum(counts)
-    if count > 0:
+    if (count > 0) & (bags.padding != _ABSENT):
         if skipped is not None:
             tl.atomic_add(skipped + feature, count.to(tl.int64))
         else:
@@ -96,9 +97,8 @@ def check_counts(
 
 
 @jit
-def reciprocal(count: tl.tensor) -> tl.tensor:
-    """What a mean over `count` ids multiplies by."""
-    return tl.div_rn(1.0, tl.maximum(count, 1).to(tl.float32))
+def mean_factor(bags: Bags, length: tl.tensor, rows_read: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, tl.maximum(tl.where(bags.padding == _ABSENT, length, rows_read), 1).to(tl.float32))
 
 
 @jit

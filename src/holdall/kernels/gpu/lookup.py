@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import triton.language as tl
 
-from holdall.kernels.gpu.bags import Bags, check_ends, check_ids, check_offsets, extents, reciprocal, rows_at
+from holdall.kernels.gpu.bags import Bags, check_ends, check_ids, check_offsets, extents, mean_factor, rows_at
 from holdall.kernels.gpu.faults import Alarm
 from holdall.kernels.gpu.language import Static, Word, first_above, jit, kernel, reader
 from holdall.kernels.gpu.rows import Layout, addresses_of, load_rows, store_rows, within, zero_tile
@@ -119,7 +119,7 @@ def _add_up(feature: Feature, bags: Bags, sample_weights: tl.tensor, out: tl.ten
             count += counts.to(tl.int32)
             done += 1
     if KIND.pooling == "mean":
-        total *= reciprocal(count)[:, None]
+        total *= mean_factor(bags, length, count)[:, None]
     store_rows(addresses_of(out, _place(feature, bag)), bag < bags.last, feature.width, total, KIND.out)
 
 
@@ -150,7 +150,7 @@ def _multiply(feature: Feature, bags: Bags, out: tl.tensor, gradients: tl.tensor
         while seen < longest:
             count += rows_at(bags, start + seen, seen < length)[1].to(tl.int32)
             seen += 1
-        share = reciprocal(count)
+        share = mean_factor(bags, length, count)
     done = 0
     while done < longest:
         tile, counts = _rows(feature, bags, start + done, done < length, KIND)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from holdall.kernels.gpu.bags import Bags, extents, reciprocal, rows_at
+from holdall.kernels.gpu.bags import Bags, extents, mean_factor, rows_at
 from holdall.kernels.gpu.faults import OTHER, Alarm, report
 from holdall.kernels.gpu.language import Word, first_above, jit, kernel, reader
 
@@ -60,7 +60,7 @@ def list_terms(
         scale = tl.load(source.scale_address.to(tl.pointer_type(tl.float32)), source.scale_address != 0, other=scale)
         share = tl.full((BAGS_A_PROGRAM,), scale, tl.float32)
         if source.mean != 0:
-            share *= reciprocal(_count(bags, start, length))
+            share *= mean_factor(bags, length, _count(bags, start, length))
         sample_weights = source.sample_weights.to(tl.pointer_type(tl.float32))
         # After a lookup's fault, bags may overlap. Threads can see the flag differently, so it must not steer them.
         running = tl.load(log) == 0

@@ -35,7 +35,8 @@ def _bad_positions(plan: Plan, tables: Sequence[Tensor], batch: Batch) -> Iterat
     starts = batch.offsets[plan.first_bags(batch)].tolist()
     for feature, key in zip(plan.features, plan.key_numbers, strict=True):
         ids = batch.ids[starts[key] : starts[key + 1]].long()
-        yield ((ids < 0) | (ids >= len(tables[feature.table]))).nonzero()[:, 0] + starts[key]
+        bad = ((ids < 0) | (ids >= len(tables[feature.table]))) & (not feature.is_mapped)
+        yield bad.nonzero()[:, 0] + starts[key]
 
 
 def _key_and_bag(plan: Plan, batch: Batch, bag: int) -> tuple[int, int]:

@@ -2,7 +2,9 @@
 
 import ctypes
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from holdall.kernels.cpu.initialize import TASK_ELEMENTS, Fill, fill_uniform
@@ -13,10 +15,13 @@ from holdall.nn.devices import Survey
 from holdall.nn.storage import ROW_FORMATS
 
 
-def fill_uniformly(table: Tensor, noise: Stream, low: float, high: float) -> None:
-    rows, width = table.shape
+def fill_uniformly(table: Tensor, noise: Stream, low: float, high: float, **lists: NDArray[np.int64]) -> None:
+    """The lists are `Fill`'s, and contiguous."""
+    rows, width = next(map(len, lists.values()), len(table)), table.shape[1]
     job = Fill.new(table=table.data_ptr(), rows=rows, width=width, low=low, high=high, **noise._asdict())
-    threads = torch.get_num_threads() if table.numel() > TASK_ELEMENTS else 1
+    for name, numbers in lists.items():
+        setattr(job, name, numbers.ctypes.data)
+    threads = torch.get_num_threads() if rows * width > TASK_ELEMENTS else 1
     fill_uniform.compiled(ROW_FORMATS[table.dtype]).launch(job, threads)
 
 

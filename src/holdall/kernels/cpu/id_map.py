@@ -1,0 +1,273 @@
+"""From raw ids to rows. Only the last of four launches adds or removes an id, so a batch that fails changes nothing.
+
+    find      looks every id up, and notes that it was seen                          all tables, in pieces
+    survey    counts the distinct ids that were not found, and which are due a row   each table that had any
+    choose    picks as many victims as there are rows too few                        each table that is full
+    admit     evicts those, and gives out the rows
+
+One thread takes a table through each of the last three, in the order of the batch, so no result depends on the threads.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from holdall.codegen import (
+    AddressOf,
+    ArrayOf,
+    Builder,
+    Inline,
+    Job,
+    Number,
+    Record,
+    Tasks,
+    Type,
+    Value,
+    generated,
+    i64,
+    u8,
+    u32,
+    u64,
+)  # fmt: skip
+from holdall.kernels.cpu.bags import Batch, Offsets
+from holdall.kernels.cpu.hash_table import Entries, Entry, HashTable, Heap, Victims, WaitingList, copy
+
+NO_ROW = -1
+HIGHEST_SCORE = 2**32 - 1
+IDS_AHEAD = 32  # how far ahead an entry is prefetched: more than enough to keep all a core's misses in flight
+TASK_IDS = 8192  # smaller tasks balance better, but each starts by waiting for its first entry
+SERIAL_IDS = 2048  # below this, waking the other threads costs more than they save
+
+
+class Map(Record):
+    table = Inline(Entries)
+    waiting = Inline(Entries)  # none if `min_count` is 1
+    heap = Inline(Heap)
+    salt = Number(u64)
+    size = Number(i64)  # rows that are in use, which are the first
+    min_count = Number(i64)
+    counts = Number(i64)  # whether a score counts sightings; if not, it is the `clock` at the last
+    clock = Number(i64)
+    hits = Number(i64)
+    misses = Number(i64)
+
+
+class Reading(Record):
+    """The ids at some positions of a batch, and where their rows go."""
+
+    start = Number(i64)
+    stop = Number(i64)
+    rows = AddressOf(i64)  # for each position in the batch
+    map = ArrayOf(Map)  # or null, if ids are rows
+    limit = Number(i64)  # then, the count of rows
+    learns = Number(i64)
+    pieces = Number(i64)  # tasks to cut it into; 0 if it goes with the reading before, since both count in one map
+    missed = Number(i64)  # or, with no map, were out of range
+
+
+class Search(Job):
+    batch = Inline(Batch)
+    bag_count = Number(i64)
+    readings = ArrayOf(Reading)
+    reading_count = Number(i64)
+
+
+@generated
+def find(k: Builder, types: tuple[Type, Type], job: Search) -> None:
+    tasks, ids, whole = Tasks(k, job), job.batch.ids.view(types[0]), Offsets(k, job.batch, types[1], 0)
+    with tasks.claim(1):
+        whole.require((whole[0] == 0) & (whole[job.bag_count] == job.batch.id_count))
+        whole.check(0, job.bag_count)
+
+    def read(reading: Reading, start: Value, stop: Value) -> None:
+        map, rows, missed = reading.map[0], reading.rows, k.variable(0)
+        with k.when(reading.address_of("map").view(i64)[0] == 0):
+            limit = reading.limit
+            with k.loop(start, stop) as position:
+                rows[position] = id = ids[position].to(i64)
+                missed += (~id.within(limit)).to(i64)
+        with k.otherwise():
+            table, clock, counts, learns = (
+                HashTable(k, map.table, map.salt),
+                map.clock.to(u32),
+                map.counts,
+                reading.learns,
+            )
+            with k.loop(start, stop.minimum(start + IDS_AHEAD)) as position:
+                table.prefetch(ids[position].to(i64))
+            with k.loop(start, stop) as position:
+                table.prefetch(ids[(position + IDS_AHEAD).minimum(stop - 1)].to(i64))
+                entry = table[ids[position].to(i64)]
+                score = entry.score
+                rows[position] = (score == 0).where(NO_ROW, entry.row.to(i64))
+                missed += (score == 0).to(i64)
+                with k.when((learns != 0) & (score != 0)):
+                    entry.score = (counts != 0).where(score + (score != HIGHEST_SCORE).to(u32), clock)
+            map.address_of("hits").fetch_add(stop - start - missed)
+            map.address_of("misses").fetch_add(missed)
+        reading.address_of("missed").fetch_add(missed)
+
+    with k.loop(job.reading_count) as first:
+        pieces, number = job.readings[first].pieces, k.variable(first)
+        with tasks.claim(pieces) as piece:
+            number.set(first)
+            with k.while_(lambda: number < job.reading_count, step=lambda: number.set(number + 1)):
+                reading = job.readings[number]
+                with k.when((number > first) & (reading.pieces != 0)):
+                    k.break_()
+                start, count = reading.start, reading.stop - reading.start
+                read(reading, start + count * piece // pieces, start + count * (piece + 1) // pieces)
+
+
+class Span(Record):
+    rows = AddressOf(i64)
+    count = Number(i64)
+
+
+class Intake(Record):
+    """One table's ids that were not found."""
+
+    map = ArrayOf(Map)
+    readings = ArrayOf(Reading)
+    reading_count = Number(i64)
+    seen = Inline(Entries)  # zeroed. A hash table of these ids, in which `row` is the place among the newcomers
+    newcomers = ArrayOf(Entry)  # the distinct ones, with their sightings so far
+    newcomer_count = Number(i64)
+    due = Number(i64)  # how many of those have been seen often enough
+    fresh_ids = AddressOf(i64)  # those, and their rows: first free ones, and then the victims'
+    fresh_rows = AddressOf(i64)
+    # Only for a table that is full:
+    victims = ArrayOf(Entry)
+    wanted = Number(i64)
+    found = Number(i64)
+    pins = ArrayOf(Span)  # rows that must stay; a number that is no row is passed over
+    pin_count = Number(i64)
+    pinned = AddressOf(u8)  # a zero for each row
+
+
+class Admission(Job):
+    ids = AddressOf()
+    intakes = ArrayOf(Intake)
+    intake_count = Number(i64)
+
+
+@contextmanager
+def _each_intake(k: Builder, job: Admission) -> Iterator[tuple[Intake, Map]]:
+    with Tasks(k, job).claim(job.intake_count) as number:
+        yield job.intakes[number], job.intakes[number].map[0]
+
+
+@contextmanager
+def _each_miss(k: Builder, intake: Intake) -> Iterator[tuple[Reading, Value]]:
+    with k.each(intake.readings, intake.reading_count) as reading, k.when(reading.missed != 0):
+        rows = reading.rows
+        with k.loop(reading.start, reading.stop) as position, k.when(rows[position] < 0):
+            yield reading, position
+
+
+@contextmanager
+def _each_ahead(k: Builder, entries: Entry, count: Value, prefetch: Callable[[Value], None]) -> Iterator[Entry]:
+    with k.loop(count) as number:
+        prefetch(entries.onward()[(number + IDS_AHEAD // 4).minimum(count - 1)].id)
+        yield entries.onward()[number]
+
+
+@generated
+def survey(k: Builder, id_type: Type, job: Admission) -> None:
+    """Until `admit`, a position that has no row holds -1 less its newcomer's place."""
+    with _each_intake(k, job) as (intake, map):
+        seen, newcomers, count = HashTable(k, intake.seen, map.salt + 1), intake.newcomers, k.variable(0)
+        with _each_miss(k, intake) as (reading, position):
+            entry = seen[id := job.ids.view(id_type)[position].to(i64)]
+            with k.when(entry.score == 0):
+                entry.assign(id=id, score=1, row=count.to(u32))
+                newcomers[count].assign(id=id, score=0)
+                count += 1
+            newcomers[entry.row].score += 1
+            reading.rows[position] = -1 - entry.row.to(i64)
+        intake.assign(newcomer_count=count, due=count)
+        with k.when(map.min_count > 1):
+            waiting = WaitingList(k, map.waiting, map.salt)
+            with _each_ahead(k, newcomers[0], count, waiting.prefetch) as newcomer:
+                newcomer.score += waiting.sightings(newcomer.id)
+                intake.due -= (newcomer.score.to(i64) < map.min_count).to(i64)
+
+
+@generated
+def choose(k: Builder, spec: None, job: Admission) -> None:
+    """The victims leave the heap. If it has too few that are not pinned, fewer are `found` than `wanted`."""
+    with _each_intake(k, job) as (intake, map):
+        heap, pinned, size = map.heap, intake.pinned, map.size
+        table, victims, first = HashTable(k, map.table, map.salt), Victims(k, heap), k.local(Entry)
+
+        def pin(mark: int) -> None:
+            with k.each(intake.pins, intake.pin_count) as span, k.loop(span.count) as number:
+                with k.when(span.rows[number].within(size)):
+                    pinned[span.rows[number]] = mark
+
+        pin(1)
+        found, spared = k.variable(0), k.variable(heap.room)  # pinned ids wait at the far end of the heap's memory
+        with k.while_(lambda: (found < intake.wanted) & (heap.size > 0)):
+            victims.pop(into=first)
+            for next in range(3):
+                table.prefetch(heap.entries[heap.size.minimum(next)].id)
+            entry = table[first.id]
+            with k.when(entry.score != first.score):  # it has been seen since
+                victims.offer(entry)
+                k.continue_()
+            with k.when(pinned[entry.row] != 0):
+                spared -= 1
+                copy(entry, heap.entries[spared])
+                k.continue_()
+            copy(entry, intake.victims[found])
+            found += 1
+        with k.loop(spared, heap.room) as number:
+            copy(heap.entries[number], first)
+            victims.offer(first)
+        pin(0)
+        intake.found = found
+
+
+@generated
+def admit(k: Builder, spec: None, job: Admission) -> None:
+    with _each_intake(k, job) as (intake, map):
+        table, waiting = HashTable(k, map.table, map.salt), WaitingList(k, map.waiting, map.salt)
+        newcomers, min_count, free, fresh = intake.newcomers, map.min_count, intake.due - intake.wanted, k.variable(0)
+        with _each_ahead(k, intake.victims[0], intake.wanted, table.prefetch) as victim:
+            table.remove(victim.id)
+        with _each_ahead(k, newcomers[0], intake.newcomer_count, table.prefetch) as newcomer:
+            id, row = newcomer.id, k.variable(map.size + fresh)
+            with k.when(newcomer.score.to(i64) < min_count):
+                waiting.put(id, newcomer.score)
+                newcomer.score = 0
+                k.continue_()
+            with k.when(min_count > 1):
+                waiting.remove(id)
+            with k.when(fresh >= free):
+                row.set(intake.victims[fresh - free].row.to(i64))
+            newcomer.assign(score=(map.counts != 0).where(newcomer.score, map.clock.to(u32)), row=row.to(u32))
+            copy(newcomer, table[id])
+            Victims(k, map.heap).offer(newcomer)
+            intake.fresh_ids[fresh], intake.fresh_rows[fresh] = id, row
+            fresh += 1
+        map.size += free
+        with _each_miss(k, intake) as (reading, position):
+            newcomer = newcomers[-1 - reading.rows[position]]
+            reading.rows[position] = (newcomer.score == 0).where(NO_ROW, newcomer.row.to(i64))
+
+
+class Insertion(Job):
+    map = ArrayOf(Map)
+    given = Inline(Entries)
+
+
+@generated
+def insert(k: Builder, waits: bool, job: Insertion) -> None:
+    """Those of the given entries that are not empty, into the hash table or the waiting list."""
+    map = job.map[0]
+    table, waiting = HashTable(k, map.table, map.salt), WaitingList(k, map.waiting, map.salt)
+    with _each_ahead(k, job.given.entries[0], job.given.count, (waiting if waits else table).prefetch) as entry:
+        with k.when(entry.score != 0):
+            if waits:
+                waiting.put(entry.id, entry.score)
+            else:
+                copy(entry, table[entry.id])

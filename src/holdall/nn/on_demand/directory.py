@@ -1,0 +1,303 @@
+"""Which of a table's rows are in use, and how a row begins."""
+
+import atexit
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from threading import RLock
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from holdall.errors import InputError
+from holdall.kernels import noise
+from holdall.kernels.cpu.initialize import Claim, claim_rows
+from holdall.nn.config import EmbeddingConfig
+from holdall.nn.cpu.tables import fill_uniformly
+from holdall.nn.on_demand import row_map
+from holdall.nn.on_demand.files import Numbers, Store
+from holdall.nn.on_demand.pins import Pins
+from holdall.nn.storage import ROW_FORMATS, address
+
+BLOCK_BYTES = 16 * 2**20  # of rows that are handled at once, when all are
+
+Index = Mapping[str, NDArray[Any]]
+
+
+class Directory:
+    """For a table, or its block that starts at `first_row`. Whoever uses its map or changes its rows holds the `lock`.
+
+    With an id map, the rows in use are the first. Without one the table is on disk, and they have a bit each.
+    """
+
+    def __init__(self, config: EmbeddingConfig, rows: int, first_row: int = 0, store: Store | None = None) -> None:
+        self.config, self.rows, self.first_row, self.store = config, rows, first_row, store
+        self.lock, self.pins, self.seed = RLock(), Pins(), 0
+        self.map = config.id_map and row_map.RowMap(config.id_map, rows, store.zeros if store else np.zeros)
+        self._used = np.zeros(0 if config.id_map else -(-rows // 8), np.uint8)
+        self._fresh: list[Numbers] = []  # rows whose optimizer state is still that of their last id, or of none
+        self._fresh_count = 0
+        self._state_files = WeakTensorKeyDictionary()  # the `MappedFile` of each state tensor
+
+    @staticmethod
+    def on_disk(config: EmbeddingConfig, block: range, dtype: torch.dtype, *, lasts: bool) -> "Directory":
+        assert config.storage
+        shape = len(block), config.embedding_dim
+        store = Store(Path(config.storage.path).absolute(), config.name, shape, dtype, lasts=lasts)
+        directory = Directory(config, len(block), block.start, store)
+        if store.found is not None:
+            directory.restore(directory.checked(store.found, f"the index in {config.storage.path}"))
+            store.found = None
+        _open.add(directory)
+        return directory
+
+    # What is in use
+
+    def index(self) -> dict[str, NDArray[Any]]:
+        """All that goes with the weights. Its keys are those of a state_dict."""
+        seed = {"seed": np.array(self.seed, np.int64)}
+        with self.lock:
+            if self.map is not None:
+                return seed | {f"id_map.{name}": each for name, each in self.map.contents()._asdict().items()}
+            self._adopt_written_rows()
+            return seed | {"initialized": self._used.copy()}
+
+    def keys(self) -> list[str]:
+        return (
+            ["seed", *(f"id_map.{name}" for name in row_map.Contents._fields)]
+            if self.config.id_map
+            else ["seed", "initialized"]
+        )
+
+    def checked(self, index: Index, what: str) -> Index:
+        if missing := [key for key in self.keys() if key not in index]:
+            raise InputError(f"{what} lacks {missing[0]}, which table {self.config.name!r} needs")
+        if (index["seed"].dtype, index["seed"].shape) != (np.int64, ()):
+            raise InputError(f"{what} has a seed that is not one int64")
+        if self.map is not None:
+            row_map.require_sound(_contents(index), self.rows, what)
+        elif (index["initialized"].dtype, index["initialized"].shape) != (np.uint8, self._used.shape):
+            raise InputError(f"{what} has not a bit for each of {self.rows:,} rows")
+        return index
+
+    def restore(self, index: Index) -> None:
+        """A `checked` one. The weights are the caller's to bring."""
+        with self.lock:
+            self._forget(int(index["seed"]))
+            if self.map is not None:
+                self.map.load(_contents(index), self._stream().key)
+            else:
+                self._used[:] = index["initialized"]
+            for rows, file in product(self.rows_in_use() if self._state_files else (), self._state_files.values()):
+                file.reserve(rows)
+
+    def rows_in_use(self) -> Iterator[Numbers]:
+        """In rising order, a block at a time."""
+        step = -(-BLOCK_BYTES // (32 * self.config.embedding_dim)) * 8
+        for start in range(0, self.rows if self.map is None else len(self.map), step):
+            if self.map is not None:
+                yield np.arange(start, min(start + step, len(self.map)))
+            elif (bits := self._used[start // 8 : (start + step) // 8]).any():
+                yield start + np.flatnonzero(np.unpackbits(bits, bitorder="little")[: self.rows - start])
+
+    def clear(self, weight: Tensor, seed: int) -> None:
+        with self.replacing(weight):
+            self._forget(seed)
+        self.flush()
+
+    @contextmanager
+    def replacing(self, weight: Tensor, *, wipes: bool = True) -> Iterator[None]:
+        """The block gives the table other contents. If it fails, one on disk is left spoilt."""
+        with self.lock:
+            if self.store:
+                self.store.will_change()
+                self.store.is_spoilt = True
+            if wipes and self.store:
+                self.store.weights.wipe()
+            elif wipes:
+                weight.detach().zero_()
+            yield
+            if self.store:
+                self.store.is_spoilt = False
+
+    def _forget(self, seed: int) -> None:
+        self.seed, self._used = seed, np.zeros(len(self._used), np.uint8)
+        self.take_fresh()
+        if self.map is not None:
+            self.map.load(row_map.NOTHING, self._stream().key)
+
+    # First values
+
+    def begin(self, weight: Tensor, rows: Numbers, ids: Numbers) -> None:
+        """Give these rows, whose space is reserved, the first values of those ids."""
+        limits = self.config.get_weight_init_min(), self.config.get_weight_init_max()
+        if weight.is_cpu:
+            fill_uniformly(weight, self._stream(), *limits, numbers=rows, names=ids)
+        else:
+            values = torch.empty(len(rows), weight.shape[1], dtype=weight.dtype, device="cpu")
+            fill_uniformly(values, self._stream(), *limits, names=ids)
+            weight.data.index_copy_(0, torch.from_numpy(rows).to(weight.device), values.to(weight.device))
+
+    def require_fit(self, weight: Tensor) -> None:
+        """Before a kernel writes rows by their numbers."""
+        address(weight, "table", self.config.name)
+        if weight.shape != (self.rows, self.config.embedding_dim) or weight.dtype not in ROW_FORMATS:
+            raise InputError(
+                f"table {self.config.name!r} has become {weight.dtype} {[*weight.shape]}, which its config does not say"
+            )
+
+    def use(self, weight: Tensor, rows: Numbers) -> None:
+        """With no id map: begin those that are new. One that has been written to directly keeps what it has."""
+        assert self.store
+        if len(fresh := self._claim(rows)):
+            try:
+                self.store.weights.reserve(fresh)
+            except BaseException:
+                np.bitwise_and.at(self._used, fresh >> 3, ~(1 << (fresh & 7)).astype(np.uint8))
+                raise
+            blank = fresh[~_nonzero(weight, fresh)]
+            self.begin(weight, blank, blank + self.first_row)
+            self.note_fresh(fresh)
+
+    def use_all(self, weight: Tensor) -> None:
+        """For what reads a table past its lookup."""
+        step = BLOCK_BYTES // weight[:1].nbytes + 1
+        with self.lock:
+            if self.store:
+                self.store.require_sound()
+            for start in range(0, self.rows if self.map is None else 0, step):
+                self.use(weight, np.arange(start, min(start + step, self.rows)))
+
+    @property
+    def is_whole(self) -> bool:
+        return int(np.bitwise_count(self._used).sum()) >= self.rows
+
+    def _claim(self, rows: Numbers) -> Numbers:
+        fresh = np.empty_like(rows)
+        job = Claim.new(used=self._used.ctypes.data, rows=rows.ctypes.data, count=len(rows), fresh=fresh.ctypes.data)
+        claim_rows.compiled(None).launch(job)
+        return fresh[: job.fresh_count].copy()
+
+    def _adopt_written_rows(self) -> None:
+        assert self.store
+        weight = self.store.weights.tensor
+        step = BLOCK_BYTES // (weight.shape[1] * weight.itemsize) + 1
+        for extent in self.store.weights.written():
+            for start in extent[::step]:
+                rows = np.arange(start, min(start + step, extent.stop))
+                rows = rows[self._used[rows >> 3] >> (rows & 7) & 1 == 0]
+                self.note_fresh(self._claim(rows[_nonzero(weight, rows)]))
+
+    def _stream(self) -> noise.Stream:
+        return noise.stream(self.seed, self.config.name, step=0)
+
+    # Optimizer state
+
+    def note_fresh(self, rows: Numbers) -> None:
+        if len(rows) and (self.map is not None or self._state_files):
+            self._fresh.append(rows)
+            self._fresh_count += len(rows)
+            if self._fresh_count > 2 * self.rows:  # no optimizer has come for them
+                self.note_fresh(np.unique(self.take_fresh()))
+
+    def take_fresh(self) -> Numbers:
+        fresh, self._fresh, self._fresh_count = self._fresh, [], 0
+        return np.concatenate(fresh) if fresh else np.zeros(0, np.int64)
+
+    def renew(self, states: Iterable[object], initial: float) -> None:
+        if not self._fresh:
+            return
+        with self.lock:
+            self._fresh = [rows := np.concatenate(self._fresh)]
+            for state in states:
+                if isinstance(state, Tensor) and state.shape[:1] == (self.rows,) and not state.is_sparse:
+                    self.reserve(state, rows)
+                    state.index_fill_(0, torch.from_numpy(rows).to(state.device), initial)
+            self.take_fresh()
+
+    def new_state(self, shape: tuple[int, ...], initial: float) -> Tensor:
+        """On disk. Its other rows are filled as they begin."""
+        assert self.store
+        file = self.store.scratch(shape, torch.float32)
+        self._state_files[state := file.tensor.detach()] = file
+        for rows in self.rows_in_use():
+            file.reserve(rows)
+            if initial:
+                state.index_fill_(0, torch.from_numpy(rows), initial)
+        return state
+
+    def copied_state(self, given: Tensor) -> Tensor:
+        """Likewise. Rows of zeros take no room."""
+        state, step = self.new_state(given.shape, 0), BLOCK_BYTES // max(1, given[:1].nbytes) + 1
+        for start in range(0, len(given), step):
+            block = given[start : start + step].detach().cpu()
+            rows = block.reshape(len(block), -1).ne(0).any(1).nonzero()[:, 0]
+            self.reserve(state, rows.numpy() + start)
+            state[rows + start] = block[rows].float()
+        return state
+
+    def reserve(self, tensor: Tensor, rows: Numbers | range) -> None:
+        """Before these rows of the weight or of a state are written."""
+        if self.store:
+            self._state_files.get(tensor, self.store.weights).reserve(rows)
+
+    def request(self, rows: Numbers, *, with_state: bool) -> None:
+        assert self.store
+        for file in [self.store.weights, *(self._state_files.values() if with_state else ())]:
+            file.request(rows)
+
+    # Files
+
+    def flush(self) -> None:
+        """Leave the files such that they open again."""
+        with self.lock:
+            if self.store and self.store.needs_index:
+                self.store.write_index(self.index())
+
+    def in_memory(self) -> "Directory | None":
+        """That of a copy of the table."""
+        if self.map is None:
+            return None
+        (twin := Directory(replace(self.config, storage=None), self.rows)).restore(self.index())
+        return twin
+
+    def __del__(self) -> None:
+        if store := getattr(self, "store", None):
+            self.flush()
+            store.release()
+
+    def __reduce__(self) -> Any:
+        if self.store:
+            raise InputError(
+                f"table {self.config.name!r} is OnDisk, and cannot be copied or pickled: use holdall.distributed.save"
+            )
+        return type(self), (self.config, self.rows, self.first_row), (self.index(), self._fresh)
+
+    def __setstate__(self, state: tuple[Index, list[Numbers]]) -> None:
+        self.restore(state[0])
+        for rows in state[1]:
+            self.note_fresh(rows)
+
+
+def _contents(index: Index) -> row_map.Contents:
+    return row_map.Contents(*(index[f"id_map.{name}"] for name in row_map.Contents._fields))
+
+
+def _nonzero(weight: Tensor, rows: Numbers) -> NDArray[np.bool_]:
+    return weight.detach().view(torch.uint8).numpy()[rows].any(1)  # type: ignore[no-any-return]
+
+
+_open = WeakSet[Directory]()
+
+
+@atexit.register
+def _flush_all() -> None:
+    for directory in [*_open]:
+        directory.flush()

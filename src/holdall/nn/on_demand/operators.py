@@ -1,0 +1,122 @@
+"""A lookup in tables of which some have a directory: eager, traced or exported."""
+
+import json
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from holdall.errors import InputError
+from holdall.jagged.offsets import require_sound
+from holdall.kernels.cpu.id_map import NO_ROW
+from holdall.nn import operators
+from holdall.nn.lookup import lookup
+from holdall.nn.on_demand.resolution import Planes, planes_for, spread
+from holdall.nn.plan import Batch
+from holdall.nn.table import weights_of
+from holdall.nn.tracing import at_trace_time, is_exporting, is_watched
+
+
+class Resolver:
+    """An operator takes only tensors, so it finds the tables by `_handle`. Compiled code can then serve any model."""
+
+    def __init__(self, tables: Sequence[Any]) -> None:
+        self.tables, number = tables, next(_numbers)
+        _resolvers[number] = self
+        with torch.inference_mode(False):
+            self._handle = torch.tensor(number, device="cpu")
+
+    def look_up(self, recipe: str, keys: Sequence[str], batch: Batch) -> tuple[Tensor, Tensor | None]:
+        tables, names = self.tables, operators.as_text(tuple(keys))
+        planes, own_recipe, own_keys = _described(recipe, names)
+        device, arguments = (
+            weights_of(tables[:1])[0].device,
+            (batch.ids, batch.offsets, batch.bags_per_key, recipe, names),
+        )
+        if is_exporting():
+            sorted_ids, rows, weights = zip(*map(_frozen, tables), strict=True)
+            found = find_rows([*sorted_ids], [*rows], *arguments)
+            return operators.call(own_recipe, own_keys, [*weights], [None] * len(tables), spread(batch, found, planes))
+        if device.type == "meta":
+            found = batch.ids.new_empty(planes * batch.ids.shape[0], dtype=torch.int64, device=device)
+        elif is_watched():
+            found = resolve_ids(self._handle, device, *arguments)
+        else:
+            found = planes_for(recipe, tuple(keys)).resolve(tables, batch)
+        return lookup(own_recipe, own_keys, tables, spread(batch, found, planes))
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.tables,)
+
+
+_numbers, _resolvers = count(), WeakValueDictionary[int, Resolver]()
+
+
+def _planes(recipe: str, keys: str) -> Planes:
+    return planes_for(recipe, tuple(json.loads(keys)))
+
+
+@at_trace_time
+def _described(recipe: str, keys: str) -> tuple[int, str, tuple[str, ...]]:
+    planes = _planes(recipe, keys)
+    return planes.count, planes.recipe, planes.keys
+
+
+@torch.library.custom_op("holdall::resolve_ids", mutates_args=(), tags=operators.OUTSIDE_GRAPHS)
+def resolve_ids(
+    handle: Tensor, device: torch.device,
+    ids: Tensor, offsets: Tensor, bags_per_key: list[int] | None, recipe: str, keys: str,
+) -> Tensor:  # fmt: skip
+    """It changes only rows that no lookup is reading, so nothing has to be ordered around it."""
+    return _planes(recipe, keys).resolve(_resolvers[int(handle)].tables, Batch(ids, offsets, None, bags_per_key))
+
+
+@resolve_ids.register_fake
+def _(handle: Tensor, device: torch.device, ids: Tensor, offsets: Tensor, _: Any, recipe: str, keys: str) -> Tensor:
+    return ids.new_empty(_planes(recipe, keys).count * ids.shape[0], dtype=torch.int64, device=device)
+
+
+@torch.library.custom_op("holdall::find_rows", mutates_args=(), tags=operators.OUTSIDE_GRAPHS)
+def find_rows(
+    sorted_ids: list[Tensor], rows: list[Tensor],
+    ids: Tensor, offsets: Tensor, bags_per_key: list[int] | None, recipe: str, keys: str,
+) -> Tensor:  # fmt: skip
+    """`resolve_ids` for frozen maps: each table's ids in rising order, and their rows. A map has at least one."""
+    planes, batch = _planes(recipe, keys), Batch(ids, offsets, None, bags_per_key)
+    require_sound(offsets, len(ids))
+    found, starts = ids.long().repeat(planes.count, 1), offsets[planes.plan.first_bags(batch)].tolist()
+    for feature, key, plane in zip(planes.plan.features, planes.plan.key_numbers, planes.of_features, strict=True):
+        if feature.is_mapped:
+            own, known = found[plane, starts[key] : starts[key + 1]], sorted_ids[feature.table].to(ids.device)
+            places = torch.searchsorted(known[:-1], own)
+            own.copy_(torch.where(known[places] == own, rows[feature.table].to(ids.device)[places], NO_ROW))
+    return found.view(-1)
+
+
+@find_rows.register_fake
+def _(
+    sorted_ids: list[Tensor], rows: list[Tensor], ids: Tensor, offsets: Tensor, _: Any, recipe: str, keys: str
+) -> Tensor:
+    return ids.new_empty(_planes(recipe, keys).count * ids.shape[0], dtype=torch.int64)
+
+
+def _frozen(table: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Its sorted ids, their rows, and as much of its weight as is in use."""
+    (weight,), directory = weights_of([table]), table._directory
+    ids, rows = np.zeros(1, np.int64), np.full(1, NO_ROW, np.int32)
+    if directory and directory.store:
+        directory.store.require_sound()
+    if directory and directory.map is not None:
+        if len(known := directory.index()["id_map.ids"]):
+            rows = known.argsort().astype(np.int32)
+            ids = known[rows]
+        weight = weight[: len(ids)]
+    elif directory and not directory.is_whole:
+        raise InputError(
+            f"table {table.table_name!r} has rows on disk that have no values yet: export it with holdall.compile"
+        )
+    return torch.from_numpy(ids), torch.from_numpy(rows), weight

@@ -1,0 +1,75 @@
+"""The table module's side of a directory: opening, moving, saving and loading."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from holdall.errors import InputError
+from holdall.nn.config import EmbeddingConfig
+from holdall.nn.on_demand import optimizers  # noqa: F401  (it registers a hook)
+from holdall.nn.on_demand.directory import Directory
+from holdall.nn.shard import Shard
+
+
+def directory_for(config: EmbeddingConfig, dtype: torch.dtype, shard: Shard | None = None) -> Directory:
+    """A block's files do not last, since they would be of use under just one plan."""
+    rows = shard.block.rows if shard else range(config.num_embeddings)
+    if config.storage:
+        return Directory.on_disk(config, rows, dtype, lasts=shard is None)
+    return Directory(config, len(rows), rows.start)
+
+
+def key_prefix(table: Any, prefix: str) -> str:
+    """Each rank has an index of its own."""
+    return f"{prefix}rank{table._shard.peers.rank}." if table._shard else prefix
+
+
+def save_index(table: Any, destination: dict[str, Any], prefix: str) -> None:
+    if store := table._directory.store:
+        store.require_sound()
+    for key, array in table._directory.index().items():
+        destination[key_prefix(table, prefix) + key] = torch.from_numpy(array)
+
+
+def load(table: Any, state: dict[str, Any], prefix: str) -> None:
+    """Take the table's rows and its index out of a state_dict, but leave the weight there for torch to see."""
+    directory, own = table._directory, getattr(table, table._rows_key)
+    key, inner = prefix + table._rows_key, key_prefix(table, prefix)
+    index = {name: state.pop(inner + name).numpy(force=True) for name in directory.keys() if inner + name in state}
+    if key not in state and not index:
+        return
+    if not index and directory.map is None:  # of a table in memory
+        index = {"seed": np.array(directory.seed), "initialized": _all_set(directory.rows)}
+    directory.checked(index, "the state_dict")
+    given = table._shard.part(state[key], key) if table._shard and key in state else state.get(key)
+    if not isinstance(given, Tensor) or given.shape != own.shape:
+        raise InputError(f"the state_dict must have {key} of the shape {[*own.shape]}, to go with its index")
+    differs = given.data_ptr() != own.data_ptr()
+    with directory.replacing(own, wipes=differs):
+        directory.restore(index)
+        for rows in directory.rows_in_use() if differs else ():
+            directory.reserve(own, rows)
+            own.detach()[rows] = given.detach()[rows].to(own)
+    state[key] = table._shard.whole(own.detach()) if table._shard else own
+
+
+def completed(config: EmbeddingConfig, state: dict[str, Any], prefix: str) -> None:
+    """For a table in memory, turn the state of one on disk into a whole weight."""
+    weight = state[f"{prefix}weight"] = state[f"{prefix}weight"].to("cpu", copy=True)
+    directory = Directory(config, len(weight))
+    index = directory.checked(
+        {key: state.pop(prefix + key).numpy(force=True) for key in directory.keys() if prefix + key in state},
+        "the state_dict",
+    )
+    directory.restore(index)
+    directory.require_fit(weight)
+    rows = np.flatnonzero(np.unpackbits(~index["initialized"], bitorder="little")[: len(weight)])
+    directory.begin(weight, rows, rows)
+
+
+def _all_set(rows: int) -> Any:
+    bits = np.full(-(-rows // 8), 255, np.uint8)
+    bits[-1:] >>= -rows % 8
+    return bits
