@@ -20,7 +20,8 @@ SHARED = [
     TESTS / f"{name}.py"
     for name in (
         "models/test_models", "nn/test_awkward_inputs", "nn/test_batched", "nn/test_collections", "nn/test_embeddings",
-        "nn/test_operators", "nn/test_quantization", "nn/test_quantized_rows", "optim/test_loop",
+        "nn/on_demand/test_training", "nn/test_operators",
+        "nn/test_quantization", "nn/test_quantized_rows", "optim/test_loop",
         "optim/test_optimizers", "optim/test_rules",
     )
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,13 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.optim import Optimizer
 
 from holdall.distributed import chunks, manifest, materialize, optimizers
+from holdall.distributed.listed import Listing, Selection
 from holdall.distributed.sharding import replicas_of
 from holdall.distributed.team import on_rank
 from holdall.errors import InputError
+from holdall.nn.configured import Configured
+from holdall.nn.shard import shard_of
+from holdall.nn.table import directory_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -30,24 +34,45 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     With a sharded model, every rank calls it. `extra` is rank 0's, and is anything that JSON can hold.
     """
-    job = _Job("saving a checkpoint", path, model, optimizer)
+    job, tensors, listed = _Job("saving a checkpoint", path, model, optimizer), dict[str, Tensor](), {}
+    tables = {prefix: table for prefix, table in job.tables().items() if table._directory}
+    with job.together():
+        listings = {table.weight: Listing(table._directory) for table in tables.values() if table._directory}
+    parts = job.gather([listing.part for listing in listings.values()])
+    lists = {
+        prefix: listings[table.weight].join([own[number] for own in parts], job.rank)
+        for number, (prefix, table) in enumerate(tables.items())
+    }
+
+    def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise InputError(f"cannot save {key}, which is on the meta device or is sparse")
+        if parameter in listings and tensor.dim():
+            listed[key] = listings[parameter].rows_of(tensor)
+        else:
+            tensors[key] = _whole(key, tensor, parameter)
+
     with ExitStack() as stack:
         with job.together():
-            state = job.model.state_dict()
-            tensors = {f"model/{key}": each for key, each in state.items() if isinstance(each, Tensor)}
+            state = job.model.state_dict(keep_vars=True)
+            for key, each in _tensors(state):
+                add(key, each, each)
+            listed |= {
+                prefix + name: rows for prefix, each in tables.items() for name, rows in listings[each.weight].index()
+            }
             contents = {
                 "model": {key: each for key, each in state.items() if not isinstance(each, Tensor)},
-                "optimizers": [optimizers.described(each, job.names(), tensors) for each in job.optimizers],
+                "optimizers": [optimizers.described(each, job.names(), add) for each in job.optimizers],
                 "extra": extra,
             }
             for name, part in contents.items():
                 _require_json(name, part)
-            if empty := [key for key, each in tensors.items() if each.is_meta or each.layout != torch.strided]:
-                raise InputError(f"cannot save {empty[0]}, which is on the meta device or is sparse")
             data = stack.enter_context(manifest.new_data(job.path)) if job.rank == 0 else ""
-        writer = chunks.Writer(job.path, job.agree(data), job.rank, contents)
+        writer = chunks.Writer(job.path, job.agree(data), job.rank, contents | {"lists": lists}, listed)
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True, **_FLAT)
         job.run(state_dict_saver.save, tensors, storage_writer=writer, planner=planner)
+    for table in tables.values():
+        table._directory.flush()  # type: ignore[union-attr]
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
@@ -59,23 +84,46 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     with job.together():
         document = manifest.read(job.path) if job.rank == 0 else {}
     document = job.agree(document)
+    reader, tensors, lists = chunks.Reader(job.path, document), dict[str, Tensor](), document.get("lists", {})
+
+    def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
+        if parameter in selections and tensor.dim():
+            selections[parameter].add(key, tensor)
+            return
+        if directory := directory_of(parameter):  # a table on disk, which gets all the rows of one that was in memory
+            directory.reserve(tensor, range(directory.rows))
+        tensors[key] = _whole(key, tensor, parameter)
+
     with job.together():
-        _require_fit(job.model.state_dict(), document)
+        tables = job.tables()
+        _require_fit(job.model.state_dict(keep_vars=True), document, tables)
         if job.optimizers and len(job.optimizers) != len(document["optimizers"]):
             raise InputError(f"the checkpoint has {len(document['optimizers'])} optimizers, not {len(job.optimizers)}")
-        initializers = materialize.initializers(job.model)
-        if initializers:
+        if initializers := materialize.initializers(job.model):
             materialize.allocate_in_place(job.model, torch.device("cpu"))
             materialize.initialize(initializers)
-        state = job.model.state_dict() | document["model"]
-        tensors = {f"model/{key}": each for key, each in state.items() if isinstance(each, Tensor)}
+        selections = {
+            tables[prefix].weight: Selection(reader, prefix, each, tables[prefix]) for prefix, each in lists.items()
+        }
+        state = job.model.state_dict(keep_vars=True)
+        for key, each in _tensors(state):
+            if each not in selections:
+                add(key, each, each)
         installs = [
-            optimizers.make_room(each, job.names(), saved, document["tensors"], tensors)
+            optimizers.make_room(each, job.names(), saved, document["tensors"], add, selections)
             for each, saved in zip(job.optimizers, document["optimizers"], strict=False)
         ]
-    reader = chunks.Reader(job.path, document)
     job.run(state_dict_loader.load, tensors, storage_reader=reader, planner=DefaultLoadPlanner(**_FLAT))
-    job.model.load_state_dict(state)  # for its hooks: a tensor is not copied onto itself
+    with job.together():
+        for selection in selections.values():
+            selection.apply()
+        for table in tables.values():
+            if table._directory and table.weight not in selections:
+                with table._directory.replacing(table.weight, wipes=False):
+                    table._directory.count_all_as_used()
+        # For the modules' own hooks. A tensor is not copied onto itself.
+        plain = {key: each for key, each in state.items() if not (shard_of(each) or directory_of(each))}
+        job.model.load_state_dict(plain | document["model"], strict=False)
     for install in installs:
         install()
     return document["extra"]
@@ -94,6 +142,18 @@ class _Job:
 
     def names(self) -> optimizers.Names:
         return {parameter: name for name, parameter in self.model.named_parameters()}
+
+    def tables(self) -> dict[str, Configured]:
+        """Those that train, by the prefix of their keys in a checkpoint."""
+        modules = self.model.named_modules()
+        return {
+            f"model/{path}.": each
+            for path, each in modules
+            if isinstance(each, Configured) and "weight" in each._parameters
+        }
+
+    def gather(self, own: Any) -> list[Any]:
+        return self._team.gather_objects(self._doing, own) if self._team else [own]
 
     def together(self) -> AbstractContextManager[None]:
         return self._team.together(self._doing) if self._team else nullcontext()
@@ -128,21 +188,36 @@ def _require_json(name: str, value: Any) -> None:
         )
 
 
-def _require_fit(state: dict[str, Any], document: dict[str, Any]) -> None:
-    stored = {key.removeprefix("model/"): each for key, each in document["tensors"].items() if key.startswith("model/")}
-    saved = stored.keys() | document["model"].keys()
-    for holder, other, keys in (
-        ("model", "checkpoint", state.keys() - saved),
-        ("checkpoint", "model", saved - state.keys()),
-    ):
+def _tensors(state: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    return ((f"model/{key}", each) for key, each in state.items() if isinstance(each, Tensor))
+
+
+def _whole(key: str, tensor: Tensor, parameter: Tensor) -> Tensor:
+    if (shard := shard_of(parameter)) is None or shard.is_replica:
+        return tensor.detach()
+    if tensor.shape != parameter.shape[: tensor.dim()]:
+        raise InputError(f"{key} is not a number for each element, row or table, so it cannot be put together")
+    return shard.whole(tensor.detach())
+
+
+def _require_fit(state: dict[str, Any], document: dict[str, Any], tables: dict[str, Configured]) -> None:
+    """A table that is saved as a list is `Selection`'s to check."""
+    lists = document.get("lists", {})
+    indexes = {prefix + name for prefix in lists for name in ("ids", "scores", "waiting")}
+    stored = {key: each for key, each in document["tensors"].items() if key.startswith("model/") and key not in indexes}
+    own, saved = {*state}, {key.removeprefix("model/") for key in stored} | {*document["model"]}
+    for holder, other, keys in ("model", "checkpoint", own - saved), ("checkpoint", "model", saved - own):
         if keys:
             more = f" and {len(keys) - 1} more" * (len(keys) > 1)
             raise InputError(f"the {holder} has {min(keys)}{more}, which the {other} lacks")
-    for key, each in stored.items():
-        dtype, own = getattr(torch, each["dtype"]), state[key]
-        if [*own.shape] != each["shape"] or (
-            own.dtype != dtype and not (own.is_floating_point() and dtype.is_floating_point)
-        ):
+    for key, tensor in _tensors(state):
+        dtype, shape, prefix = getattr(torch, stored[key]["dtype"]), stored[key]["shape"], key.removesuffix("weight")
+        if prefix in lists and prefix in tables:
+            continue
+        if prefix in lists or (prefix in tables and tables[prefix].config.id_map):
             raise InputError(
-                f"{key} is {own.dtype} {[*own.shape]} in the model, but {dtype} {each['shape']} in the checkpoint"
+                f"{key} has an id map, or is a collection's table, in just one of the model and the checkpoint"
             )
+        whole = [*(shard.shape if (shard := shard_of(tensor)) else tensor.shape)]
+        if whole != shape or (tensor.dtype != dtype and not (tensor.is_floating_point() and dtype.is_floating_point)):
+            raise InputError(f"{key[6:]} is {tensor.dtype} {whole} in the model, but {dtype} {shape} in the checkpoint")

@@ -6,16 +6,20 @@ row-major order, and moves a *run* of rows at a time, each with a CRC-32.
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
+    MetadataIndex,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -57,40 +61,63 @@ class _Plans:
         return False
 
 
+class Rows(NamedTuple):
+    """A rank's stretch of a tensor that is not in memory in one piece."""
+
+    read: Callable[[int, int], Tensor]  # from one of its rows up to another
+    first: int  # in the whole
+    length: int
+    shape: list[int]  # of the whole
+    dtype: torch.dtype
+
+
 class Writer(_Plans, StorageWriter):
-    def __init__(self, path: Path, data: str, rank: int, contents: dict[str, Any]) -> None:
-        self._path, self._data, self._rank, self._contents = path, data, rank, contents
+    """It writes the `listed` tensors too, which every rank has all the keys of."""
+
+    def __init__(self, path: Path, data: str, rank: int, contents: dict[str, Any], listed: dict[str, Rows]) -> None:
+        self._path, self._data, self._rank, self._contents, self._listed = path, data, rank, contents, listed
 
     def set_up_storage_writer(self, *_: Any, **__: Any) -> None:
         if not (self._path / self._data).is_dir():
             raise InputError(f"{self._path} is not the folder that rank 0 sees: save on a file system that all share")
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        results = []
+        results = list[WriteResult]()
+
+        def write(key: str, origin: list[int], shape: list[int], read: Callable[[int, int], Tensor]) -> None:
+            start, checksums, run_rows = file.tell(), [], max(1, RUN_BYTES // max(1, read(0, 1).nbytes))
+            for first in range(0, shape[0] if shape else 1, run_rows) if math.prod(shape) else ():
+                file.write(content := _bytes(read(first, first + run_rows).contiguous().cpu()))
+                checksums.append(crc32(content))
+            chunk = Chunk(origin, shape, self._rank, start, run_rows, checksums)
+            results.append(WriteResult(MetadataIndex(key), file.tell() - start, chunk))
+
         with (self._path / self._data / f"{self._rank}.bin").open("xb") as file:
             for item in plan.items:
                 tensor: Any = planner.resolve_data(item)
-                rows, start, checksums = torch.atleast_1d(tensor.detach()), file.tell(), []
-                run_rows = max(1, RUN_BYTES // max(1, rows[:1].nbytes))
-                for run in rows.split(run_rows) if rows.numel() else ():
-                    file.write(content := _bytes(run.contiguous().cpu()))
-                    checksums.append(crc32(content))
                 origin = item.index.offset or [0] * tensor.dim()
-                chunk = Chunk([*origin], [*tensor.shape], self._rank, start, run_rows, checksums)
-                results.append(WriteResult(item.index, tensor.nbytes, chunk))
+                write(item.index.fqn, [*origin], [*tensor.shape], partial(rows_between, torch.atleast_1d(tensor)))
+            for key, (read, first, count, (_, *row), _) in self._listed.items():
+                write(key, [first, *[0] * len(row)], [count, *row], read)
             file.flush()
             os.fsync(file.fileno())
         return _done(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         described: Any = metadata.state_dict_metadata
-        tensors = {
-            key: {"dtype": str(each.properties.dtype).removeprefix("torch."), "shape": [*each.size], "chunks": []}
-            for key, each in sorted(described.items())
+        kinds = {key: (each.properties.dtype, each.size) for key, each in described.items()}
+        kinds |= {key: (each.dtype, each.shape) for key, each in self._listed.items()}
+        tensors: Any = {
+            key: {"dtype": str(dtype).removeprefix("torch."), "shape": [*shape], "chunks": []}
+            for key, (dtype, shape) in sorted(kinds.items())
         }
         for result in (result for own in results for result in own if result.size_in_bytes):
-            tensors[result.index.fqn]["chunks"].append(result.storage_data._asdict())  # type: ignore[attr-defined]
+            tensors[result.index.fqn]["chunks"].append(result.storage_data._asdict())
         manifest.publish(self._path, self._data, self._contents | {"tensors": tensors})
+
+
+def rows_between(tensor: Tensor, start: int, stop: int) -> Tensor:
+    return tensor.detach()[start:stop]
 
 
 class Reader(_Plans, StorageReader):
@@ -128,14 +155,30 @@ class Reader(_Plans, StorageReader):
             planner.commit_tensor(item, target)
         return _done(None)
 
+    def shape(self, key: str) -> list[int]:
+        return self._tensors[key]["shape"]  # type: ignore[no-any-return]
+
+    def rows(self, key: str, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+        """Of a tensor that is cut by rows alone: some at a time, each time with their place among them."""
+        for chunk in self._chunks[key]:
+            begin, end = max(start - chunk.origin[0], 0), min(stop - chunk.origin[0], chunk.shape[0])
+            for at, rows in self._read(key, chunk, begin, end) if begin < end else ():
+                yield chunk.origin[0] + begin + at - start, rows
+
+    def array(self, key: str, start: int, stop: int) -> NDArray[np.int64]:
+        whole = np.empty((stop - start, *self.shape(key)[1:]), np.int64)
+        for at, rows in self.rows(key, start, stop):
+            whole[at : at + len(rows)] = rows.numpy()
+        return whole
+
     def _runs(self, item: ReadItem) -> Iterator[tuple[int, Tensor]]:
-        """The whole rows that the item is part of, some at a time, each time with their place among them."""
-        index = item.storage_index
-        chunk, dtype = self._chunks[index.fqn][index.index or 0], self._dtype(index.fqn)
-        (height, *row), name = chunk.shape or [1], self._folder / f"{chunk.rank:d}.bin"
+        """The whole rows that the item is part of."""
+        key, chunk = item.storage_index.fqn, self._chunks[item.storage_index.fqn][item.storage_index.index or 0]
         begin, end = (item.storage_offsets[0], item.storage_offsets[0] + item.lengths[0]) if chunk.shape else (0, 1)
-        if not math.prod(item.lengths):
-            return
+        yield from self._read(key, chunk, begin, end) if math.prod(item.lengths) else ()
+
+    def _read(self, key: str, chunk: Chunk, begin: int, end: int) -> Iterator[tuple[int, Tensor]]:
+        (height, *row), name, dtype = chunk.shape or [1], self._folder / f"{chunk.rank:d}.bin", self._dtype(key)
         if not name.is_file():
             raise InputError(f"{name} is missing: copy the whole checkpoint, to a file system that all ranks share")
         buffer = torch.empty(min(chunk.run_rows, height), *row, dtype=dtype, device="cpu")
@@ -144,7 +187,7 @@ class Reader(_Plans, StorageReader):
                 content = _bytes(rows := buffer[: height - first])
                 file.seek(chunk.start + first * buffer[0].nbytes)
                 if file.readinto(content) < len(content) or crc32(content) != chunk.checksums[first // chunk.run_rows]:
-                    raise InputError(f"{name} is damaged or cut short, in {index.fqn}: nothing can be loaded from it")
+                    raise InputError(f"{name} is damaged or cut short, in {key}: nothing can be loaded from it")
                 yield max(first - begin, 0), rows[max(begin - first, 0) : end - first]
 
     def _dtype(self, key: str) -> torch.dtype:

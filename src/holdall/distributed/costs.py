@@ -11,11 +11,13 @@ from holdall.distributed.placement import COLUMN_WISE, REPLICATED, ROW_WISE
 from holdall.errors import InputError
 from holdall.kernels.formula import Extent
 from holdall.kernels.rules import trace
+from holdall.nn.config import EmbeddingConfig
 from holdall.optim.base import FusedOptimizer
 
 WIRE = 4  # what a byte costs to send or receive. More keeps tables whole and replicates more; less evens out lookups
 UNFUSED = 8  # how much dearer a row is to update when its columns must agree on a sum
 SMALLEST_READ = 64  # a cache line
+MAP_BYTES = 35  # for each row of a full id map
 LOOKUP = 100_000  # the Python that each block takes for each rank and feature
 AVERAGE = 1_000_000  # and that of averaging one replica's gradient
 
@@ -50,6 +52,7 @@ class Demand(NamedTuple):
     ids: float
     pools: bool
     training: Training
+    on_demand: EmbeddingConfig | None
 
 
 class Blocks(NamedTuple):
@@ -74,6 +77,8 @@ def blocks(demand: Demand, kind: str, count: int) -> Blocks:
         gradient = 4 * rows * (width + 1)
         return Blocks(rows * row_bytes + 2 * gradient, work + 2 * WIRE * gradient + AVERAGE)
     vectors, lengths = (demand.bags, demand.bags) if demand.pools else (ids, 0)
+    if config := demand.on_demand:
+        row_bytes = (row_bytes + MAP_BYTES * bool(config.id_map)) * (not config.storage)
     return Blocks(rows * row_bytes, work + WIRE * 4 * (ids + lengths + 2 * vectors * width) + LOOKUP * demand.lookups)
 
 

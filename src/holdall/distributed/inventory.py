@@ -8,7 +8,8 @@ from torch import nn
 
 from holdall.errors import InputError
 from holdall.nn.collections import Collection, EmbeddingBagCollection
-from holdall.nn.configured import TableSet
+from holdall.nn.config import EmbeddingConfig
+from holdall.nn.configured import Configured, TableSet
 from holdall.nn.conversion import is_torchrec_collection
 from holdall.nn.plan import FLOAT_DTYPES, Recipe
 from holdall.nn.quantized import Quantized
@@ -21,6 +22,11 @@ class Entry(NamedTuple):
     keys: list[str]  # that it reads
     pools: bool
     whole_because: str | None  # if it can only be replicated
+
+    @property
+    def on_demand(self) -> EmbeddingConfig | None:
+        """Its config, if it has an id map or is on disk. Then no row can be on two ranks."""
+        return self.table.config if isinstance(self.table, Configured) and self.table._is_on_demand else None
 
 
 def tables_of(model: nn.Module) -> list[Entry]:

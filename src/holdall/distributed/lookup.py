@@ -24,7 +24,7 @@ from holdall.nn.plan import Batch, Recipe, plan_for
 from holdall.nn.row_gradient import RowGradient
 from holdall.nn.shard import shard_of
 from holdall.nn.table import weights_of
-from holdall.nn.tracing import is_exporting, untraced
+from holdall.nn.tracing import is_exporting, keeps_graph, untraced
 
 
 class _Request(NamedTuple):
@@ -63,7 +63,9 @@ class ShardedLookup:
         sample_weights = batch.sample_weights
         if delivery.learns and not sample_weights.requires_grad:  # then backward must run, whatever is frozen
             sample_weights = sample_weights.detach().requires_grad_()
-        vectors = _Lookup.apply(Trip(self._network, plan, batch, request.dealt, delivery), sample_weights, *weights)  # type: ignore[no-untyped-call]
+        trip = Trip(self._network, plan, batch, request.dealt, delivery)
+        trip.prepare([*collection._tables()], weights[0].device, resolves=collection._resolver is not None)
+        vectors = _Lookup.apply(trip, sample_weights, *weights)  # type: ignore[no-untyped-call]
         collection._count(request.dealt.skipped)
         return features, batch, vectors
 
@@ -99,6 +101,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         """Every table gets a gradient, even one with no rows here: what is done with it may take all the ranks."""
         trip, results = ctx.trip, list[Tensor | None]()
+        trip.pin = trip.pin if keeps_graph() else None
         of_outputs = trip.backward(gradient)
         of_weights = trip.weight_gradient(ctx.saved_tensors, *of_outputs) if trip.learns else None
         found = trip.table_gradients(*of_outputs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from holdall.errors import InputError
+from holdall.nn.configured import Configured
 from holdall.nn.storage import allocate
 from holdall.nn.table import Table
 
@@ -38,9 +39,10 @@ def allocate_in_place(model: nn.Module, device: torch.device) -> None:
         if isinstance(module, Table):
             module._anchor = None  # torch will not swap a tensor that a graph refers to
         for name, tensor in own_tensors(module):
-            if tensor.is_meta:
-                shard = module._shard if isinstance(module, Table) and name == "weight" else None
-                fresh = allocate(shard.block.shape if shard else tensor.shape, tensor.dtype, device)
+            if tensor.is_meta and isinstance(module, Configured) and name == "weight":
+                module._furnish(device)
+            elif tensor.is_meta:
+                fresh = allocate(tensor.shape, tensor.dtype, device)
                 fresh = nn.Parameter(fresh, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fresh
                 vars(fresh).update(vars(tensor))
                 torch.utils.swap_tensors(tensor, fresh)

@@ -1,6 +1,6 @@
 """An optimizer in a checkpoint. Its state goes by the names of the parameters, so no plan has a say in it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,28 +10,38 @@ from torch.optim import Optimizer
 from holdall.errors import InputError
 from holdall.nn.shard import shard_of
 from holdall.nn.storage import allocate
+from holdall.nn.table import directory_of, renew_state
+from holdall.optim.base import new_state
 
 Names = Mapping[Tensor, str]
+Add = Callable[[str, Tensor, Tensor], None]  # takes a key, a tensor, and the parameter that it goes with
 
 
-def described(optimizer: Optimizer, names: Names, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """All but its tensors, which are added to `tensors`."""
-    groups, states = [], {}
-    for group, members in zip(optimizer.param_groups, _members(optimizer, names), strict=True):
+def described(optimizer: Optimizer, names: Names, add: Add) -> dict[str, Any]:
+    """All but its tensors, which are passed to `add`."""
+    groups, states, all_members = [], {}, _members(optimizer, names)
+    renew_state(optimizer)
+    for group, members in zip(optimizer.param_groups, all_members, strict=True):
         groups.append({key: each.item() if isinstance(each, Tensor) else each for key, each in group.items()})
         groups[-1]["params"] = members
         for parameter, name in zip(group["params"], members, strict=True):
             if state := optimizer.state.get(parameter):
                 own = {key: each for key, each in state.items() if isinstance(each, Tensor)}
                 states[name] = {"tensors": [*own], "rest": {key: state[key] for key in state if key not in own}}
-                tensors |= {_key(name, key): _whole(parameter, _key(name, key), each) for key, each in own.items()}
+                for key, each in own.items():
+                    add(_key(name, key), each, parameter)
     return {"class": type(optimizer).__name__, "groups": groups, "state": states}
 
 
 def make_room(
-    optimizer: Optimizer, names: Names, saved: dict[str, Any], stored: dict[str, Any], tensors: dict[str, Tensor]
+    optimizer: Optimizer,
+    names: Names,
+    saved: dict[str, Any],
+    stored: dict[str, Any],
+    add: Add,
+    listed: Container[Tensor],
 ) -> Callable[[], None]:
-    """Add what its state is to be read into to `tensors`, and give the function that puts it all in place."""
+    """Pass what its state is to be read into to `add`, and give the function that puts it all in place."""
     if saved["class"] != type(optimizer).__name__:
         raise InputError(f"the checkpoint has the state of {saved['class']}, not of {type(optimizer).__name__}")
     ours, theirs = [{*each} for each in _members(optimizer, names)], [{*each["params"]} for each in saved["groups"]]
@@ -41,12 +51,19 @@ def make_room(
         raise InputError(f"the optimizer's parameter groups are not those of the checkpoint: {detail}")
 
     states = {}
-    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+    for parameter, group in _with_groups(optimizer, saved):
         if state := saved["state"].get(name := names[parameter]):
             states[parameter] = dict(state["rest"])
             for key in state["tensors"]:
-                room = _room(parameter, stored[_key(name, key)], optimizer.state.get(parameter, {}).get(key))
-                states[parameter][key], tensors[_key(name, key)] = room, _whole(parameter, _key(name, key), room)
+                shape = stored[_key(name, key)]["shape"]
+                if shape and (parameter in listed or directory_of(parameter)):
+                    room = new_state(
+                        parameter.shape[: len(shape)], parameter, group.get("initial_accumulator_value", 0)
+                    )
+                else:
+                    room = _room(parameter, stored[_key(name, key)], optimizer.state.get(parameter, {}).get(key))
+                states[parameter][key] = room
+                add(_key(name, key), room, parameter)
 
     def install() -> None:
         optimizer.state.clear()
@@ -69,16 +86,14 @@ def _members(optimizer: Optimizer, names: Names) -> list[list[str]]:
     return [[names[each] for each in group["params"]] for group in optimizer.param_groups]
 
 
+def _with_groups(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """Each parameter, and its group as it was saved."""
+    for own, group in zip(optimizer.param_groups, saved["groups"], strict=True):
+        yield from ((parameter, group) for parameter in own["params"])
+
+
 def _key(parameter: str, variable: str) -> str:
     return f"optimizer/{parameter}/{variable}"
-
-
-def _whole(parameter: Tensor, key: str, state: Tensor) -> Tensor:
-    if (shard := shard_of(parameter)) is None or shard.is_replica:
-        return state
-    if state.shape != parameter.shape[: state.dim()]:
-        raise InputError(f"{key} is not a number for each element, row or table, so it cannot be put together")
-    return shard.whole(state)
 
 
 def _room(parameter: Tensor, stored: dict[str, Any], present: object) -> Tensor:

@@ -64,9 +64,11 @@ class Problem:
             return fixed.kind, len(fixed.ranks) or 1
         demand, count = self.demands[number], max(1, math.ceil(min(count, self.size)))
         options = [(TABLE_WISE if count == 1 else ROW_WISE, count)]
-        if not frugal and 1 < count <= demand.width // NARROWEST:
+        if frugal or demand.on_demand:
+            return options[0]
+        if 1 < count <= demand.width // NARROWEST:
             options.append((COLUMN_WISE, len(Placement(COLUMN_WISE).settled("", demand.width, count).ranks)))
-        if not frugal and self.size > 1 and demand.training.takes_sums and demand.rows < demand.ids:
+        if self.size > 1 and demand.training.takes_sums and demand.rows < demand.ids:
             options.append((REPLICATED, self.size))
         return min(options, key=lambda cut: self._blocks(number, cut).cost.sum())
 

@@ -14,6 +14,7 @@ from holdall.distributed.costs import Demand, Training, blocks
 from holdall.distributed.packing import Layout, Problem
 from holdall.distributed.placement import (
     REPLICATED,
+    ROW_WISE,
     TABLE_WISE,
     Placement,
     ShardingPlan,
@@ -75,10 +76,15 @@ def _demands(
         if not isinstance(length, Real) or not 0 <= float(length) < math.inf:
             raise InputError(f"ids_per_bag must be finite and at least 0, not {length!r}")
     demands = []
-    for _, table, read, pools, _ in entries:
+    for entry in entries:
+        _, table, read, pools, _ = entry
         (rows, width), lookups = table.weight.shape, size * len(read)
         ids = size * batch_size * sum(lengths.get(key, 1) for key in read)
-        demands.append(Demand(rows, width, table.weight.itemsize, lookups, lookups * batch_size, ids, pools, training))
+        demands.append(
+            Demand(
+                rows, width, table.weight.itemsize, lookups, lookups * batch_size, ids, pools, training, entry.on_demand
+            )
+        )
     return demands
 
 
@@ -102,6 +108,9 @@ def settle(placement: Placement, entry: inventory.Entry, world_size: int) -> Pla
     name = entry.path or entry.table.table_name
     if entry.whole_because and placement.kind != REPLICATED:
         raise InputError(f"table {name!r} can only be {REPLICATED}, since {entry.whole_because}")
+    if entry.on_demand and placement.kind not in (TABLE_WISE, ROW_WISE):
+        because = f", as it must be since {entry.whole_because}" if entry.whole_because else ""
+        raise InputError(f"table {name!r} has an id map or is on disk, so it cannot be {placement.kind}{because}")
     return placement.settled(name, entry.table.weight.shape[1], world_size)
 
 

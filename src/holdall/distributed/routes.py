@@ -24,6 +24,8 @@ from holdall.nn.shard import Block, Shard
 
 Numbers = NDArray[np.int64]
 
+_BLOCK, _FIRST_PIECE, _HASH_BLOCK, _AVERAGES = range(3, 7)  # among the fields of a `routing.Route`
+
 
 class Piece(NamedTuple):
     feature: int
@@ -67,17 +69,22 @@ class Routes:
             for _, group in groupby(blocks[feature.table], lambda each: each[1].columns):
                 own = [Piece(number, stop, block, len(block.rows) < rows) for stop, block in group]
                 averages = own[0].partial and feature.pooling == "mean"
-                routes.append((0, 0, rows, len(own[0].block.rows), len(pieces), averages))
+                block = len(own[0].block.rows)
+                routes.append(
+                    (0, 0, rows, block, len(pieces), routing.hash_block(block, rows) * feature.is_mapped, averages)
+                )
                 pieces += own
         self._routes = np.array(routes, np.int64)
-        self._route_features = [pieces[first].feature for first in self._routes[:, 4]]
+        self._route_features = [pieces[first].feature for first in self._routes[:, _FIRST_PIECE]]
         self._order = np.argsort([piece.stop for piece in pieces], kind="stable")  # from the routes' to the stops'
         self.pieces = [pieces[number] for number in self._order]
         self.features = np.array([piece.feature for piece in self.pieces])
         self.starts = np.searchsorted([piece.stop for piece in self.pieces], range(size + 2)).tolist()  # of each stop
 
-        self.weighted = weighted or bool(self._routes[:, 5].any())
-        self.row_dtype = np.dtype(np.int32 if self._routes[:, 3].max() <= 2**31 else np.int64)
+        self.weighted = weighted or bool(self._routes[:, _AVERAGES].any())
+        self.row_dtype = np.dtype(
+            np.int64 if self._routes[:, _BLOCK].max() > 2**31 or self._routes[:, _HASH_BLOCK].any() else np.int32
+        )
         self._cuts_rows = any(piece.partial for piece in pieces)
 
     def at(self, stop: int) -> slice:

@@ -16,7 +16,8 @@ from holdall.distributed.team import Team, join, own_device
 from holdall.errors import InputError
 from holdall.nn import devices
 from holdall.nn.collections import Collection, as_batch
-from holdall.nn.configured import TableSet
+from holdall.nn.configured import Configured, TableSet
+from holdall.nn.on_demand.table import directory_for
 from holdall.nn.plan import FLOAT_DTYPES
 from holdall.nn.shard import Shard, shard_of
 from holdall.nn.storage import allocate
@@ -124,6 +125,12 @@ def _placements(plan: ShardingPlan, entries: list[inventory.Entry], size: int) -
         if (planned := plan.shapes.get(path) if path in plan.placements else None) != shapes.get(path):
             found = (f"of the shape {each}" if each else "missing" for each in (shapes.get(path), planned))
             raise InputError("table {!r} is {} in the model, but {} in the plan".format(path, *found))
+    for entry in entries:
+        if (directory := entry.table._directory) and (directory.store or directory.map):
+            raise InputError(
+                f"table {entry.path!r} is on disk or has ids in its map already: build the model on the meta device, "
+                "shard that, and bring any rows with holdall.distributed.save and load"
+            )
     return {entry.path: planner.settle(plan.placements[entry.path], entry, size) for entry in entries}
 
 
@@ -135,6 +142,8 @@ def _facts(model: nn.Module, placements: dict[str, Placement]) -> dict[str, str]
     for path, module in model.named_modules():
         if isinstance(module, TableSet):
             facts[f"the features of {path or 'the model'}"] = f"{module._recipe}, {vars(module).get('_is_weighted')}"
+        elif isinstance(module, Configured) and module._is_on_demand:
+            facts[f"table {path!r}"] = f"{module.config.id_map}{' on disk' * bool(module.config.storage)}"
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise InputError(f"table {path!r} has max_norm, so each rank would rewrite other rows: use the optimizer's")
     return facts
@@ -156,9 +165,16 @@ def _require_agreement(team: Team, facts: dict[str, str]) -> None:
 
 def _cut(table: Table, shard: Shard, team: Team) -> None:
     """Keep this rank's block of rank 0's table."""
-    if not (weight := table.weight).is_meta:
+    if (weight := table.weight).is_meta:
+        return
+    table._anchor, weight.grad = None, None
+    if directory := table._directory:  # which is empty
+        seed = team.agree("seeding a table", directory.seed)
+        weight.data = allocate(shard.block.shape, weight.dtype, team.device)
+        table._directory = directory_for(directory.config, weight.dtype, shard)
+        table._directory.clear(weight, seed)
+    else:
         team.broadcast("copying rank 0's model", weight)
-        table._anchor, weight.grad = None, None
         weight.data = allocate(shard.block.shape, weight.dtype, team.device).copy_(shard.block.of(weight.detach()))
 
 

@@ -6,7 +6,7 @@ a reader's input       [ from each other rank: pieces' vectors ]  [ own ]  [ rep
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,13 @@ from holdall.distributed.blocks import move
 from holdall.distributed.ids import Delivery
 from holdall.distributed.routes import Dealt, Numbers, Piece, Routes
 from holdall.distributed.team import Team
+from holdall.errors import HoldallError
 from holdall.nn.devices import backend
+from holdall.nn.on_demand.resolution import Planes
 from holdall.nn.plan import Batch, Feature, Place, Plan, Recipe
 from holdall.nn.row_gradient import RowGradient, table_gradients
 from holdall.nn.storage import plain
+from holdall.nn.table import Table
 
 
 class Holding:
@@ -32,12 +35,22 @@ class Holding:
         self._shapes = {table: piece.block.shape for table, piece in zip(tables, pieces, strict=True)}
         places = {table: place for place, table in enumerate(self._shapes)}
         features = [
-            Feature(str(key), places[table], "sum" if piece.partial else recipe.features[piece.feature].reduction)
-            for key, (piece, table) in enumerate([*zip(pieces, tables, strict=True)] * readers)
+            Feature(str(key), places[each.table], "sum" if piece.partial else each.reduction, each.padding)
+            for key, (piece, each) in enumerate([(piece, recipe.features[piece.feature]) for piece in pieces] * readers)
         ]
         names, widths = [recipe.tables[table] for table in places], [width for _, width in self._shapes.values()]
         own = Recipe(names, features, str(dtype).removeprefix("torch."), widths=widths)
         self._plan = Plan(own.text(), tuple(feature.key for feature in features))
+
+    def resolved(self, tables: Sequence[Table], batch: Batch) -> Tensor:
+        """The rows of its ids, where some tables have a directory. Every key has one reader, so there is one plane."""
+        if not self._shapes:
+            return batch.ids
+        return self._planes.resolve([tables[each] for each in self._shapes], batch)
+
+    @cached_property
+    def _planes(self) -> Planes:
+        return Planes(self._plan.recipe.text(), self._plan.keys)
 
     def look_up(self, weights: Sequence[Tensor], batch: Batch) -> Tensor:
         if not self._shapes:
@@ -94,10 +107,22 @@ class Trip:
         self._read = network.totals(dealt.bags * network.widths)  # elements that this rank gets from each stop
         self._held = [int(parcel.bags @ network.held.widths) for parcel in delivery.parcels]  # and gives to each
 
+    def prepare(self, tables: Sequence[Table], device: torch.device, *, resolves: bool) -> None:
+        """If it `resolves`, a table may turn out to be full. One more collective tells the other ranks."""
+        self._batch, self.pin, error = self.network.routes.joined(self._delivery.parcels, device), None, None
+        if not resolves:
+            return
+        try:
+            self.pin = self.network.held.resolved(tables, self._batch)  # while it lives, its rows are not evicted
+            self._batch = self._batch._replace(ids=backend(device).copy(self.pin, torch.int64))
+        except (HoldallError, OSError) as raised:
+            error = raised
+        if self._team.gather("mapping ids", torch.tensor(error is not None, dtype=torch.int64, device="cpu")).any():
+            self._team.raise_first("mapping ids", error)
+
     def forward(self, weights: Sequence[Tensor]) -> Tensor:
         network, device = self.network, weights[0].device
         empty = partial(backend(device).empty, device=device)
-        self._batch = network.routes.joined(self._delivery.parcels, device)
         sent, own = network.held.look_up(weights, self._batch).split([sum(self._held[:-1]), self._held[-1]])
         received = empty([sum(self._read[:-2])], network.dtype)
         wait = self._team.exchange(

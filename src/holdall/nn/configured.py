@@ -58,14 +58,17 @@ class Configured(Table):
         if self._directory is not None:
             self._directory.clear(weight, seed)
         elif config.init_fn is None:
-            stream = noise.stream(seed, config.name, 0, *origin(shard))
-            fill_uniformly(weight, config.name, stream, config.get_weight_init_min(), config.get_weight_init_max())
+            self._fill(seed)
         elif shard is not None and weight.numel():  # nothing says how it goes by position, so it gets the whole table
             whole = weight if weight.shape == shard.shape else weight.new_empty(shard.shape)
             with torch.no_grad(), torch.random.fork_rng(devices=[] if weight.is_cpu else [weight.device]):
                 torch.manual_seed(seed)
                 config.init_fn(whole)
                 weight.copy_(shard.block.of(whole))
+
+    def _fill(self, seed: int) -> None:
+        config, stream = self.config, noise.stream(seed, self.config.name, 0, *origin(self._shard))
+        fill_uniformly(self.weight, config.name, stream, config.get_weight_init_min(), config.get_weight_init_max())
 
     @property
     def _is_on_demand(self) -> bool:

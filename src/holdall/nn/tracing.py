@@ -37,4 +37,4 @@ def is_exporting() -> bool:
 
 def keeps_graph() -> bool:
     """In a backward pass, whether another may follow over the same graph."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())

@@ -13,8 +13,9 @@ class Entry(Record):
 
 def mixed(id: Value, salt: Operand) -> Value:
     """32 bits, each of which depends on all the id's: no pattern of ids crowds together."""
-    bits = (id.view(u64) ^ salt) * 0x9E3779B97F4A7C15
-    bits = (bits ^ bits >> 32) * 0xD6E8FEB86659FD93
+    bits = id.view(u64) ^ salt
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9  # as in SplitMix64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
     return (bits >> 32).view(i64)
 
 

@@ -1,5 +1,7 @@
 """Dealing a batch's ids out to the pieces of sharded tables:  id → (piece id // block, row id % block).
 
+An id that a map will look up goes by its hash instead, and stays as it is.
+
 It is a counting sort, which keeps each piece's ids in order. `count` checks the batch and sizes the pieces; the host
 lays them out; `deal` fills them.
 """
@@ -7,6 +9,9 @@ lays them out; `deal` fills them.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from holdall.codegen import (
     AddressOf,
@@ -25,10 +30,13 @@ from holdall.codegen import (
     i64,
 )
 from holdall.kernels.cpu.bags import Bag, Batch, Ids, Offsets, reciprocal
-from holdall.kernels.rows import NO_PADDING
+from holdall.kernels.cpu.hash_table import mixed
+from holdall.kernels.rows import ABSENT, NO_PADDING
 
 SERIAL_IDS = 16384  # below this, waking the other threads costs more than they save
 PIECE_WORDS = 8  # a cache line for each, since threads count in them
+HASHES = 2**32
+_SALT = 0x243F6A8885A308D3  # checkpoints are in the order of these hashes, so they must never change
 
 
 class Piece(Record):
@@ -45,6 +53,7 @@ class Route(Record):
     rows = Number(i64)
     block = Number(i64)  # rows in a piece
     first_piece = Number(i64)
+    hash_block = Number(i64)  # hashes in a piece, or 0 if ids are rows
     averages = Number(i64)  # whether an id's share is 1 over its bag's length, which no one piece would know
 
 
@@ -72,19 +81,25 @@ class Spec(NamedTuple):
 class _Reader:
     def __init__(self, k: Builder, spec: Spec, job: Routing, route: Route) -> None:
         self._k, self._block, self._splits = k, route.block, route.block < route.rows
+        self._hash_block = route.hash_block
         self._pieces = job.pieces + route.first_piece * PIECE_WORDS
         self.offsets = Offsets(k, job.batch, spec.offsets, route.first_bag)
-        self.ids = Ids(k, job.batch, spec.ids, route.rows, k.constant(NO_PADDING, i64))
+        self.ids = Ids(k, job.batch, spec.ids, route.rows, (self._hash_block != 0).where(ABSENT, NO_PADDING))
 
     @contextmanager
     def each_id(self, bag: Bag) -> Iterator[tuple[Value, Piece, Value]]:
         """Its position, its piece, and its row there."""
         k = self._k
         with k.loop(bag.start, bag.stop) as position:
-            id, number = self.ids.row_or_continue(position), k.variable(0)
-            with k.when(self._splits):
-                number.set(id // self._block)
-            yield position, Piece(k, (self._pieces + number * PIECE_WORDS).ir), id - number * self._block
+            row, number = k.variable(self.ids.peek(position)), k.variable(0)
+            with k.when(self._hash_block != 0):
+                number.set(mixed(row, _SALT) // self._hash_block)
+            with k.otherwise():
+                row.set(self.ids.row_or_continue(position))
+                with k.when(self._splits):
+                    number.set(row // self._block)
+                    row -= number * self._block
+            yield position, Piece(k, (self._pieces + number * PIECE_WORDS).ir), row
 
 
 @generated
@@ -126,3 +141,26 @@ def deal(k: Builder, spec: Spec, job: Routing) -> None:
                     shares[at] = share
                 with k.when(~origins.is_null()):
                     origins[at] = position if spec.pools else bag.number
+
+
+def hash_block(block: int, rows: int) -> int:
+    """Each piece gets a share of the hashes that suits its share of the rows."""
+    return -(-HASHES * block // rows)
+
+
+def hashes(ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    result = np.array(ids, np.int64, order="C")
+    hash_ids.compiled(None).launch(Hashing.new(ids=result.ctypes.data, count=result.size))
+    return result
+
+
+class Hashing(Job):
+    ids = AddressOf(i64)
+    count = Number(i64)
+
+
+@generated
+def hash_ids(k: Builder, spec: None, job: Hashing) -> None:
+    ids = job.ids
+    with k.loop(job.count) as number:
+        ids[number] = mixed(ids[number], _SALT)

@@ -22,7 +22,7 @@ from holdall.kernels.cpu.initialize import Claim, claim_rows
 from holdall.nn.config import EmbeddingConfig
 from holdall.nn.cpu.tables import fill_uniformly
 from holdall.nn.on_demand import row_map
-from holdall.nn.on_demand.files import Numbers, Store
+from holdall.nn.on_demand.files import MappedFile, Numbers, Store
 from holdall.nn.on_demand.pins import Pins
 from holdall.nn.storage import ROW_FORMATS, address
 
@@ -40,7 +40,8 @@ class Directory:
     def __init__(self, config: EmbeddingConfig, rows: int, first_row: int = 0, store: Store | None = None) -> None:
         self.config, self.rows, self.first_row, self.store = config, rows, first_row, store
         self.lock, self.pins, self.seed = RLock(), Pins(), 0
-        self.map = config.id_map and row_map.RowMap(config.id_map, rows, store.zeros if store else np.zeros)
+        zeros = store.zeros if store else np.zeros
+        self.map = row_map.RowMap(config.id_map, rows, zeros) if config.id_map else None
         self._used = np.zeros(0 if config.id_map else -(-rows // 8), np.uint8)
         self._fresh: list[Numbers] = []  # rows whose optimizer state is still that of their last id, or of none
         self._fresh_count = 0
@@ -69,7 +70,7 @@ class Directory:
             self._adopt_written_rows()
             return seed | {"initialized": self._used.copy()}
 
-    def keys(self) -> list[str]:
+    def index_keys(self) -> list[str]:
         return (
             ["seed", *(f"id_map.{name}" for name in row_map.Contents._fields)]
             if self.config.id_map
@@ -77,13 +78,13 @@ class Directory:
         )
 
     def checked(self, index: Index, what: str) -> Index:
-        if missing := [key for key in self.keys() if key not in index]:
+        if missing := [key for key in self.index_keys() if key not in index]:
             raise InputError(f"{what} lacks {missing[0]}, which table {self.config.name!r} needs")
-        if (index["seed"].dtype, index["seed"].shape) != (np.int64, ()):
+        if index["seed"].dtype != np.int64 or index["seed"].shape:
             raise InputError(f"{what} has a seed that is not one int64")
         if self.map is not None:
             row_map.require_sound(_contents(index), self.rows, what)
-        elif (index["initialized"].dtype, index["initialized"].shape) != (np.uint8, self._used.shape):
+        elif index["initialized"].dtype != np.uint8 or index["initialized"].shape != self._used.shape:
             raise InputError(f"{what} has not a bit for each of {self.rows:,} rows")
         return index
 
@@ -166,6 +167,9 @@ class Directory:
             self.begin(weight, blank, blank + self.first_row)
             self.note_fresh(fresh)
 
+    def count_all_as_used(self) -> None:
+        self.restore({"seed": np.array(self.seed), "initialized": bits_for(slice(None), self.rows)})
+
     def use_all(self, weight: Tensor) -> None:
         """For what reads a table past its lookup."""
         step = BLOCK_BYTES // weight[:1].nbytes + 1
@@ -246,7 +250,11 @@ class Directory:
     def reserve(self, tensor: Tensor, rows: Numbers | range) -> None:
         """Before these rows of the weight or of a state are written."""
         if self.store:
-            self._state_files.get(tensor, self.store.weights).reserve(rows)
+            self.file_of(tensor).reserve(rows)
+
+    def file_of(self, tensor: Tensor) -> MappedFile:
+        assert self.store
+        return self._state_files.get(tensor, self.store.weights)  # type: ignore[no-any-return]
 
     def request(self, rows: Numbers, *, with_state: bool) -> None:
         assert self.store
@@ -286,12 +294,19 @@ class Directory:
             self.note_fresh(rows)
 
 
+def bits_for(rows: Numbers | slice, count: int) -> NDArray[np.uint8]:
+    """The "initialized" of an index."""
+    used = np.zeros(count, np.bool_)
+    used[rows] = True
+    return np.packbits(used, bitorder="little")
+
+
 def _contents(index: Index) -> row_map.Contents:
     return row_map.Contents(*(index[f"id_map.{name}"] for name in row_map.Contents._fields))
 
 
 def _nonzero(weight: Tensor, rows: Numbers) -> NDArray[np.bool_]:
-    return weight.detach().view(torch.uint8).numpy()[rows].any(1)  # type: ignore[no-any-return]
+    return np.asarray(weight.detach().view(torch.uint8).numpy()[rows].any(1))
 
 
 _open = WeakSet[Directory]()

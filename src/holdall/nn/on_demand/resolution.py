@@ -55,7 +55,8 @@ class Planes:
         learns = [trains and table._learns() for table in tables]
         if any(learns) and DistributedDataParallel._get_active_ddp_module() is not None:
             raise InputError(
-                "DistributedDataParallel cannot keep an id map or a table on disk the same on every rank: use holdall.distributed.shard"
+                "DistributedDataParallel cannot keep an id map or a table on disk the same on every rank: "
+                "use holdall.distributed.shard"
             )
 
         rows, starts = np.empty(self.count * size, np.int64), batch.offsets.numpy()[self.plan.first_bags(batch)]
@@ -91,9 +92,9 @@ class Planes:
             readings[:, MAP:PIECES] = np.array(facts)[self._tables]
             self._find(readings, batch, weights)
             self._admit(readings, batch, directories, weights)
-            for number, own in parts.items():
+            for number, part in parts.items():
                 if directories[number].store:
-                    _fetch(directories[number], weights[number], np.concatenate(own), learns[number])
+                    _fetch(directories[number], weights[number], np.concatenate(part), learns[number])
         return result if result.is_cpu else result.copy_(torch.from_numpy(rows))
 
     def _slices(self) -> list[slice]:

@@ -45,6 +45,9 @@ NOTHING = Contents(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 2)
 class RowMap:
     """It takes memory as it fills, from `zeros`."""
 
+    _waiting: NDArray[Any]
+    _pinned: NDArray[np.uint8]
+
     def __init__(self, options: IdMap, capacity: int, zeros: Zeros = np.zeros) -> None:
         if capacity >= 2**31:
             raise InputError(f"an id map holds fewer than 2^31 ids in one process, not {capacity:,}: shard its table")
@@ -75,9 +78,6 @@ class RowMap:
             old = self._table
             self._new_table(min(2 * (len(self) + newcomers), self.capacity))
             self._insert(old, waits=False)
-        if self.options.min_count > 1 and not len(self._waiting):
-            self._waiting = self.zeros(int(np.clip(self.capacity, *WAITING)) // WAYS * WAYS, ENTRY)
-            self.record.waiting = self._waiting.ctypes.data, len(self._waiting)
 
     def refill_heap(self, victims: int) -> None:
         """With so many of the next to go, and more for later batches."""
@@ -121,8 +121,9 @@ class RowMap:
             some = slice(start, min(start + SCAN, len(ids)))
             self._insert(_entries(ids[some], scores[some], np.arange(some.start, some.stop)), waits=False)
         self.record.size, self.record.clock = len(ids), 0 if counts else int(scores.max(initial=0))
-        if len(waiting) and self.options.min_count > 1:
-            self.make_room(0)
+        if self.options.min_count > 1:
+            self._waiting = self.zeros(int(np.clip(self.capacity, *WAITING)) // WAYS * WAYS, ENTRY)
+            self.record.waiting = self._waiting.ctypes.data, len(self._waiting)
             self._insert(_entries(waiting[:, 0], waiting[:, 1], 0), waits=True)
 
     def _new_table(self, ids: int) -> None:

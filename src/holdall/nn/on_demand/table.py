@@ -9,7 +9,7 @@ from torch import Tensor
 from holdall.errors import InputError
 from holdall.nn.config import EmbeddingConfig
 from holdall.nn.on_demand import optimizers  # noqa: F401  (it registers a hook)
-from holdall.nn.on_demand.directory import Directory
+from holdall.nn.on_demand.directory import Directory, bits_for
 from holdall.nn.shard import Shard
 
 
@@ -37,11 +37,13 @@ def load(table: Any, state: dict[str, Any], prefix: str) -> None:
     """Take the table's rows and its index out of a state_dict, but leave the weight there for torch to see."""
     directory, own = table._directory, getattr(table, table._rows_key)
     key, inner = prefix + table._rows_key, key_prefix(table, prefix)
-    index = {name: state.pop(inner + name).numpy(force=True) for name in directory.keys() if inner + name in state}
+    index = {
+        name: state.pop(inner + name).numpy(force=True) for name in directory.index_keys() if inner + name in state
+    }
     if key not in state and not index:
         return
     if not index and directory.map is None:  # of a table in memory
-        index = {"seed": np.array(directory.seed), "initialized": _all_set(directory.rows)}
+        index = {"seed": np.array(directory.seed), "initialized": bits_for(slice(None), directory.rows)}
     directory.checked(index, "the state_dict")
     given = table._shard.part(state[key], key) if table._shard and key in state else state.get(key)
     if not isinstance(given, Tensor) or given.shape != own.shape:
@@ -60,16 +62,10 @@ def completed(config: EmbeddingConfig, state: dict[str, Any], prefix: str) -> No
     weight = state[f"{prefix}weight"] = state[f"{prefix}weight"].to("cpu", copy=True)
     directory = Directory(config, len(weight))
     index = directory.checked(
-        {key: state.pop(prefix + key).numpy(force=True) for key in directory.keys() if prefix + key in state},
+        {key: state.pop(prefix + key).numpy(force=True) for key in directory.index_keys() if prefix + key in state},
         "the state_dict",
     )
     directory.restore(index)
     directory.require_fit(weight)
     rows = np.flatnonzero(np.unpackbits(~index["initialized"], bitorder="little")[: len(weight)])
     directory.begin(weight, rows, rows)
-
-
-def _all_set(rows: int) -> Any:
-    bits = np.full(-(-rows // 8), 255, np.uint8)
-    bits[-1:] >>= -rows % 8
-    return bits
