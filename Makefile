@@ -27,6 +27,7 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.id_maps
 	$(BIN)/python -m benchmarks.cold_start
 
 .venv/holdall: pyproject.toml requirements/torch.txt

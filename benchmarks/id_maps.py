@@ -104,7 +104,9 @@ def against_torchrec(workload, arguments):
         for name in names
     }
     collisions = theirs.ManagedCollisionCollection(maps, configs)
-    tables = FusedEmbeddingBagCollection(configs, torchrec.optim.RowWiseAdagrad, {"lr": sides.LEARNING_RATE}, device=cpu)
+    tables = FusedEmbeddingBagCollection(
+        configs, torchrec.optim.RowWiseAdagrad, {"lr": sides.LEARNING_RATE}, device=cpu
+    )
     batches = [
         torchrec.KeyedJaggedTensor(names, ids >> 1 & 2**62 - 1, offsets=offsets).sync()
         for ids, offsets in raw(workload)

@@ -90,6 +90,10 @@ def state_dicts(rank, size, folder):
     assert_same(model.state_dict()[key].full_tensor(), built().state_dict()[key])
     with pytest.raises(HoldallError, match="from another plan"):
         model.load_state_dict(other.state_dict())
+    torch.save(model.state_dict(), folder / str(rank))
+    torch.distributed.barrier()
+    with pytest.raises(HoldallError, match="from another plan or rank"):
+        model.load_state_dict(torch.load(folder / str((rank + 1) % size)))
     dcp.save(other.state_dict(), checkpoint_id=folder)
     dcp.load(model.state_dict(), checkpoint_id=folder)
     assert_part_of(model, whole)
@@ -108,7 +112,7 @@ def failing_saves(rank, size, path):
         save(path, model)
     with pytest.raises(HoldallError, match=r"on rank 1, .* is not the folder that rank 0 sees"):
         save(path / "elsewhere" if rank else path, model)
-    with pytest.raises(HoldallError, match="on rank 1, a checkpoint keeps what is no tensor as JSON"):
+    with pytest.raises(HoldallError, match="on rank 1, a checkpoint keeps extra as JSON"):
         save(path, model, extra=object() if rank else None)
     torch.distributed.barrier()
     assert len([*path.iterdir()]) == 2
@@ -190,13 +194,29 @@ def test_a_checkpoint_of_something_else_is_refused(tmp_path):
             load(tmp_path, *arguments)
     with pytest.raises(HoldallError, match="a path and then a model"):
         save(model, tmp_path)
-    with pytest.raises(HoldallError, match="key that is no text"):
-        save(tmp_path, model, extra={1: 2})
+    with pytest.raises(HoldallError, match=r"keeps extra\['a'\]\[0\] as JSON, which cannot hold this set"):
+        save(tmp_path, model, extra={"a": [{1}]})
     with pytest.raises(HoldallError, match="meta device"):
         save(tmp_path, built(device="meta"))
     (tmp_path / "checkpoint.json").write_text("{}")
     with pytest.raises(HoldallError, match="not holdall's"):
         save(tmp_path, model)
+
+
+def test_a_scheduler_can_go_along(tmp_path):
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(ADAM((model := built()).parameters()), [2, 5])
+    save(tmp_path, model, extra=(extra := [scheduler.state_dict(), {"$pairs": 1}]))
+    assert load(tmp_path, model) == extra
+
+
+def test_a_buffer_that_is_neither_saved_nor_reset_is_named(tmp_path):
+    def model():
+        (layer := nn.Linear(1, 1)).register_buffer("scale", torch.ones(1), persistent=False)
+        return layer
+
+    save(tmp_path, model())
+    with pytest.raises(HoldallError, match="scale was on the meta device"):
+        load(tmp_path, model().to("meta"))
 
 
 def odd_model():

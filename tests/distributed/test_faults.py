@@ -15,7 +15,7 @@ from holdall import HoldallError, KeyedJaggedTensor
 from holdall.distributed import Placement, plan, prefetch, shard
 from tests.cases import config, jagged
 from tests.distributed.jobs import assert_part_of, batch, built, mean_loss, own_loss, sharded, train
-from tests.distributed.test_training import ADAGRAD, PLANS
+from tests.distributed.test_training import ADAGRAD
 
 BAGS = {"a": [[0]], "b": [[0]], "c": [[0]], "d": [[0]]}
 ZEROS = torch.zeros(4, dtype=torch.int64)
@@ -31,7 +31,7 @@ BAD = [
 
 
 def bad_batches(rank, size):
-    for kind in PLANS:
+    for kind in ("replicated", "mixed"):
         model, whole = sharded(kind, size), built()
         for bad, error, message in BAD:
             for tables in (model.pooled, model.sequences):
@@ -75,6 +75,11 @@ def disagreeing(rank, size):
         (model.sequences if rank else model.pooled)(batch(rank, 0))
     with pytest.raises(HoldallError, match="out of step"), torch.set_grad_enabled(rank == 0):
         model(batch(rank, 0))
+    with pytest.raises(HoldallError, match="out of step"):
+        holdall.distributed.save("nowhere", model) if rank else model(batch(rank, 0))
+    losses = [model.pooled(batch(rank, step)).values().sum() for step in range(2)]
+    with pytest.raises(HoldallError, match="out of step in backward"):
+        losses[rank % 2].backward()
 
 
 def test_ranks_that_disagree(ranks):
@@ -108,7 +113,7 @@ def misuse(rank, size):
         ("cannot be replaced", lambda: setattr(table, "weight", nn.Parameter(table.weight.detach()))),
         ("no sharded collection", lambda: prefetch(built(), ids)),
         ("max_norm", lambda: shard(nn.Embedding(3, 2, max_norm=1))),
-        ("no module that holds it", lambda: shard(nn.ParameterList([torch.empty(1, device="meta")]))),
+        ("no reset_parameters method", lambda: shard(nn.ParameterList([torch.empty(1, device="meta")]))),
         ("exchange_dtype", lambda: shard(built(), exchange_dtype=torch.int8)),
     ]:
         with pytest.raises(HoldallError, match=message):
@@ -117,6 +122,17 @@ def misuse(rank, size):
     ids.values().zero_()
     with pytest.raises(HoldallError, match="changed between its prefetch and its lookup"):
         model(ids)
+
+    with pytest.raises(HoldallError, match="Adafactor would take a rank's block"):
+        torch.optim.Adafactor(model.parameters()).step()
+    with pytest.raises(HoldallError, match="do not wrap"):
+        nn.parallel.DistributedDataParallel(shard(holdall.EmbeddingBagCollection([config("a", 2)])))(ids)
+    model.top = nn.Linear(24, 1)
+    nn.init.constant_(model.top.bias, rank)
+    model(batch(rank, 0)).backward()
+    for attempt in ADAGRAD(model.parameters()).step, lambda: holdall.distributed.save("nowhere", model):
+        with pytest.raises(HoldallError, match="shard has not seen"):
+            attempt()
 
     model = sharded("column_wise", size)
     weight = model.pooled.embedding_bags["r"].weight

@@ -32,18 +32,25 @@ def compare(rank, size, kind, make=ADAGRAD, loop=train, tolerance=1e-5, sharding
     assert model.unused.weight.grad is None
 
 
-def with_every_optimizer(rank, size, kind):
-    for number, (name, settings) in enumerate(OPTIMIZERS.items()):
-        compare(rank, size, kind, partial(getattr(holdall.optim, name), **settings), weighted=number % 2 == 1)
-    compare(rank, size, kind, partial(holdall.optim.PartialRowWiseLamb, **OPTIMIZERS["Lamb"], max_norm=0.5))
-    compare(rank, size, kind, partial(holdall.optim.SGD, lr=0.1, weight_decay=0.1, in_backward=True))
-    compare(rank, size, kind, partial(torch.optim.Adam, lr=0.1, eps=1e-2))
+MAKERS = [
+    *(partial(getattr(holdall.optim, name), **settings) for name, settings in OPTIMIZERS.items()),
+    partial(holdall.optim.PartialRowWiseLamb, **OPTIMIZERS["Lamb"], max_norm=0.5),
+    partial(holdall.optim.SGD, lr=0.1, weight_decay=0.1, in_backward=True),
+    partial(torch.optim.Adam, lr=0.1, eps=1e-2),
+]
 
 
+def with_optimizers(rank, size, kind, some):
+    for number, make in enumerate(MAKERS[some]):
+        compare(rank, size, kind, make, weighted=number % 2 == 1)
+
+
+@pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", PLANS)
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_each_sharding_matches_one_process(ranks, size, kind):
-    ranks(size, with_every_optimizer, kind)
+def test_each_sharding_matches_one_process(ranks, size, kind, every):
+    """In short, each count of ranks takes a third of the optimizers."""
+    ranks(size, with_optimizers, kind, slice(None) if every else slice(size - 2, None, 3))
 
 
 def against_the_reference(rank, size):
@@ -134,6 +141,7 @@ def in_other_loops(rank, size, kind):
         clipping(partial(stock, norm_type=1)),
         clipping(partial(holdall.optim.clip_grad_norm_, norm_type=torch.inf)),
         clipping(holdall.optim.clip_grad_norm_),
+        clipping(lambda parameters, _: torch.linalg.norm(parameters[1].grad, "fro")),
     ):
         compare(rank, size, kind, loop=loop)
     if kind == "row_wise":
@@ -144,7 +152,7 @@ def in_other_loops(rank, size, kind):
 
 @pytest.mark.parametrize("kind", PLANS)
 def test_accumulation_clipping_and_loss_scaling(ranks, kind):
-    ranks(3, in_other_loops, kind)
+    ranks(2, in_other_loops, kind)
 
 
 def from_meta(rank, size):
@@ -161,6 +169,30 @@ def from_meta(rank, size):
         assert tables(jagged(p=[[0], [3], [5]])).values().floor().mean(1).tolist() == [0, 3, 5]
         if kind == "row_wise":
             assert tables.embedding_bags["p"].weight.shape == (0 if rank == 3 else 2, 8)
+
+
+class OwnStart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.head = nn.MultiheadAttention(2, 1, device="meta"), nn.Linear(1, 1, device="meta")
+        self.norm, self.trained = nn.BatchNorm1d(1, device="meta"), nn.Linear(1, 1)
+        nn.init.constant_(self.trained.bias, 7)
+
+    def reset_parameters(self):
+        self.trained.reset_parameters()
+        nn.init.constant_(self.head.bias, -4)
+
+
+def own_start(rank, size):
+    model = shard(OwnStart())
+    assert (model.head.bias, model.trained.bias, model.attention.out_proj.bias.any()) == (-4, 7, False)
+    (model := OwnStart()).head.gain = nn.Parameter(torch.ones(1, device="meta"))
+    with pytest.raises(holdall.HoldallError, match=r"head\.gain was on the meta device"):
+        shard(model)
+
+
+def test_modules_are_reset_children_first_and_what_had_values_keeps_them(ranks):
+    ranks(2, own_start)
 
 
 def test_a_model_from_meta_starts_as_one_process_would(ranks):

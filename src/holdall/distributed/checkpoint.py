@@ -1,6 +1,5 @@
 """Weights and optimizer state, saved from any number of ranks and loaded on any other, or in a plain process."""
 
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +14,10 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.optim import Optimizer
 
-from holdall.distributed import chunks, manifest, materialize, optimizers
+from holdall.distributed import chunks, guards, ids, manifest, optimizers
 from holdall.distributed.listed import Listing, Selection
+from holdall.distributed.materialize import Materialization
+from holdall.distributed.replicas import is_averaged
 from holdall.distributed.sharding import replicas_of
 from holdall.distributed.team import on_rank
 from holdall.errors import InputError
@@ -38,6 +39,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     tables = {prefix: table for prefix, table in job.tables().items() if table._directory}
     with job.together():
         listings = {table.weight: Listing(table._directory) for table in tables.values() if table._directory}
+    job.require_alike()
     parts = job.gather([listing.part for listing in listings.values()])
     lists = {
         prefix: listings[table.weight].join([own[number] for own in parts], job.rank)
@@ -65,8 +67,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
                 "optimizers": [optimizers.described(each, job.names(), add) for each in job.optimizers],
                 "extra": extra,
             }
-            for name, part in contents.items():
-                _require_json(name, part)
+            contents = {name: manifest.encoded(part, name) for name, part in contents.items()}
             data = stack.enter_context(manifest.new_data(job.path)) if job.rank == 0 else ""
         writer = chunks.Writer(job.path, job.agree(data), job.rank, contents | {"lists": lists}, listed)
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True, **_FLAT)
@@ -84,6 +85,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     with job.together():
         document = manifest.read(job.path) if job.rank == 0 else {}
     document = job.agree(document)
+    document |= {name: manifest.decoded(document[name]) for name in ("model", "optimizers", "extra")}
     reader, tensors, lists = chunks.Reader(job.path, document), dict[str, Tensor](), document.get("lists", {})
 
     def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
@@ -99,9 +101,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         _require_fit(job.model.state_dict(keep_vars=True), document, tables)
         if job.optimizers and len(job.optimizers) != len(document["optimizers"]):
             raise InputError(f"the checkpoint has {len(document['optimizers'])} optimizers, not {len(job.optimizers)}")
-        if initializers := materialize.initializers(job.model):
-            materialize.allocate_in_place(job.model, torch.device("cpu"))
-            materialize.initialize(initializers)
+        Materialization(job.model, torch.device("cpu")).initialize(exempt=job.model.state_dict(keep_vars=True))
         selections = {
             tables[prefix].weight: Selection(reader, prefix, each, tables[prefix]) for prefix, each in lists.items()
         }
@@ -139,6 +139,12 @@ class _Job:
         self.optimizers = [] if optimizer is None else [*optimizer] if isinstance(optimizer, Sequence) else [optimizer]
         self._doing, self._team = doing, replicas.team if (replicas := replicas_of(model)) else None
         self.rank = self._team.rank if self._team else 0
+        if self._team:
+            ids.meet(self._team, doing)
+
+    def require_alike(self) -> None:
+        if self._team:
+            guards.require_alike(self._team, [each for each in self.model.parameters() if not is_averaged(each)])
 
     def names(self) -> optimizers.Names:
         return {parameter: name for name, parameter in self.model.named_parameters()}
@@ -170,22 +176,6 @@ class _Job:
         except CheckpointException as failed:
             rank, (error, _) = min(failed.failures.items())
             raise on_rank(rank, error) if team else error from None
-
-
-def _require_json(name: str, value: Any) -> None:
-    def keys_are_text(value: Any) -> bool:
-        if isinstance(value, dict):
-            return all(isinstance(key, str) and keys_are_text(each) for key, each in value.items())
-        return not isinstance(value, list | tuple) or all(map(keys_are_text, value))
-
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"a checkpoint keeps what is no tensor as JSON, but in the {name}: {error}") from None
-    if not keys_are_text(value):
-        raise InputError(
-            f"a checkpoint keeps what is no tensor as JSON, but a dict in the {name} has a key that is no text"
-        )
 
 
 def _tensors(state: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

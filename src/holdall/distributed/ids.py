@@ -4,13 +4,15 @@ It takes two collectives. A header of a fixed size tells each rank how many byte
 bad input; so either all go on, or all raise before a row has been read.
 """
 
+from functools import partial
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 import torch
 
 from holdall.distributed.routes import Dealt, Parcel, Routes
-from holdall.distributed.team import Channel
+from holdall.distributed.team import Channel, Team
 from holdall.errors import RankError
 
 _DOING = "exchanging ids"
@@ -46,6 +48,12 @@ def exchange(channel: Channel, routes: Routes, call: int, dealt: Dealt | Excepti
     return Delivery([*parcels, own], any(header.learns for header in headers))
 
 
+def meet(team: Team, doing: str) -> None:
+    """Before what is no lookup, so that a rank which has come to one instead hears of it at once."""
+    headers = [Header(crc32(doing.encode(), team.history), False, False, 0)] * team.size
+    team.dispatch(partial(_greet, team.for_ids, headers, None), wait=True)
+
+
 def _greet(channel: Channel, headers: list[Header], error: Exception | None) -> list[Header]:
     sent, ones = torch.from_numpy(np.array(headers, np.int64)), [1] * channel.size
     channel.exchange(_DOING, sent, ones, received := torch.empty_like(sent), ones)()
@@ -55,6 +63,6 @@ def _greet(channel: Channel, headers: list[Header], error: Exception | None) -> 
     if strays := [rank for rank, header in enumerate(headers) if header.call != headers[0].call]:
         raise RankError(
             f"ranks 0 and {strays[0]} are out of step: every rank must call the same collections, prefetch, backward, "
-            "clipping and step in the same order, and under torch.no_grad() or not, even if its batch is empty"
+            "clipping, step and save in the same order, and under torch.no_grad() or not, even if its batch is empty"
         )
     return headers

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from holdall.errors import InputError
 from holdall.nn.collections import Collection, EmbeddingBagCollection
@@ -33,6 +34,8 @@ def tables_of(model: nn.Module) -> list[Entry]:
     """Those that train, each once."""
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch module, not {type(model).__name__}")
+    if any(map(is_lazy, model.parameters())):
+        raise InputError("the model has a lazy module, whose shapes are not known: run it once first")
     modules = dict(model.named_modules())
     owners = Counter(id(each) for module in modules.values() for each in module._parameters.values())
     sets: dict[nn.Module, list[tuple[TableSet | None, list[str]]]] = {}

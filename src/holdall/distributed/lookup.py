@@ -11,6 +11,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.parallel import DistributedDataParallel
 
 from holdall.distributed import ids
 from holdall.distributed.replicas import Replicas
@@ -51,6 +52,10 @@ class ShardedLookup:
     def __call__(self, collection: Collection, features: Any) -> tuple[KeyedJaggedTensor, Batch, Tensor]:
         if is_exporting():
             raise InputError("a sharded model cannot be exported: save it, and load that into one that is not sharded")
+        if DistributedDataParallel._get_active_ddp_module() is not None:
+            raise InputError(
+                "DistributedDataParallel has overwritten the shards with rank 0's: do not wrap a sharded model"
+            )
         request = None
         with suppress(TypeError):  # it is no batch, as will be said
             request = self._prefetched.pop(features, None)
@@ -66,6 +71,8 @@ class ShardedLookup:
         trip = Trip(self._network, plan, batch, request.dealt, delivery)
         trip.prepare([*collection._tables()], weights[0].device, resolves=collection._resolver is not None)
         vectors = _Lookup.apply(trip, sample_weights, *weights)  # type: ignore[no-untyped-call]
+        if vectors.grad_fn is not None:
+            trip.number = self._team.lookups = self._team.lookups + 1
         collection._count(request.dealt.skipped)
         return features, batch, vectors
 
@@ -102,6 +109,7 @@ class _Lookup(torch.autograd.Function):
         """Every table gets a gradient, even one with no rows here: what is done with it may take all the ranks."""
         trip, results = ctx.trip, list[Tensor | None]()
         trip.pin = trip.pin if keeps_graph() else None
+        trip.network.team.require_same_lookup(trip.number)
         of_outputs = trip.backward(gradient)
         of_weights = trip.weight_gradient(ctx.saved_tensors, *of_outputs) if trip.learns else None
         found = trip.table_gradients(*of_outputs)

@@ -20,6 +20,7 @@ from holdall.graph.stored.atomic import replacing, require_writable, sole_writer
 
 MANIFEST, FORMAT, VERSION = "checkpoint.json", "holdall-checkpoint", 1
 
+_PAIRS, _PLAIN = "$pairs", (str, int, float, type(None))
 _DATA = re.compile(r"data-[0-9a-f]{12}")
 _DRAFT = re.compile(r"\.holdall-[0-9a-f]{12}\.tmp")
 
@@ -65,6 +66,27 @@ def new_data(path: Path) -> Iterator[str]:
             yield data
         finally:
             _sweep(path)
+
+
+def encoded(value: Any, where: str) -> Any:
+    """For JSON, whose objects have only text for keys."""
+    if isinstance(value, list | tuple):
+        return [encoded(each, f"{where}[{number}]") for number, each in enumerate(value)]
+    if isinstance(value, dict):
+        pairs = [[key, encoded(each, f"{where}[{key!r}]")] for key, each in value.items()]
+        if all(isinstance(key, str) and key != _PAIRS for key in value):
+            return dict(pairs)
+        if all(isinstance(key, _PLAIN) for key in value):
+            return {_PAIRS: pairs}
+    if not isinstance(value, _PLAIN):
+        raise InputError(f"a checkpoint keeps {where} as JSON, which cannot hold this {type(value).__name__}")
+    return value
+
+
+def decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: decoded(each) for key, each in value.get(_PAIRS, value.items())}
+    return [*map(decoded, value)] if isinstance(value, list) else value
 
 
 def _sweep(path: Path) -> None:

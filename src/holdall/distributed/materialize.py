@@ -1,56 +1,69 @@
 """Giving memory and first values to a model on `meta`."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from holdall.errors import InputError
-from holdall.nn.configured import Configured
+from holdall.nn.configured import Configured, TableSet
 from holdall.nn.storage import allocate
 from holdall.nn.table import Table
 
 
-def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+class Materialization:
+    """Making one allocates. The tensors stay the same objects, so ties hold."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._versions = model, dict[Tensor, int]()  # of those that nothing has filled yet
+        # A collection would only reset its tables again.
+        self._resets = [each for each in _above_meta(model, {}) if _resetter(each) and not isinstance(each, TableSet)]
+        self._real = {each for module in self._resets for each in _tensors(module) if not each.is_meta}
+        for module in model.modules():
+            if isinstance(module, Table):
+                module._anchor = None  # torch will not swap a tensor that a graph refers to
+            for tensor in _tensors(module, recurse=False):
+                if tensor.is_meta and isinstance(module, Configured) and tensor is module._parameters.get("weight"):
+                    module._furnish(device)
+                elif tensor.is_meta:
+                    fresh = allocate(tensor.shape, tensor.dtype, device)
+                    fresh.fill_(torch.nan if fresh.is_floating_point() else 0)
+                    fresh = nn.Parameter(fresh, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fresh
+                    vars(fresh).update(vars(tensor))
+                    torch.utils.swap_tensors(tensor, fresh)
+                    self._versions[tensor] = tensor._version
+
+    def initialize(self, exempt: Container[str] = ()) -> None:
+        """Reset each module that had a tensor on `meta`, after its children. What had values keeps them."""
+        kept = {each: each.detach().clone() for each in self._real}
+        for module in self._resets:
+            getattr(module, _resetter(module))()
+        for each, values in kept.items():
+            each.detach().copy_(values)
+        for name, each in chain(self._model.named_parameters(), self._model.named_buffers()):
+            if each in self._versions and name not in exempt and each.numel() and self._is_unfilled(each):
+                raise InputError(
+                    f"{name} was on the meta device, and no reset_parameters method gives it values: "
+                    "add that, or build this part on a real device"
+                )
+
+    def _is_unfilled(self, tensor: Tensor) -> bool:
+        if tensor.is_floating_point():
+            return bool(tensor.detach().sum().isnan())
+        return tensor._version == self._versions[tensor]
 
 
-def initializers(model: nn.Module) -> list[nn.Module]:
-    """The modules whose `reset_parameters` fill its tensors on `meta`: for each, the nearest that has one."""
-    modules, found = dict(model.named_modules()), dict[nn.Module, None]()
-    for path, module in modules.items():
-        for name, tensor in own_tensors(module):
-            if tensor.is_meta:
-                parts = path.split(".")
-                above = (modules[".".join(parts[:depth])] for depth in reversed(range(len(parts) + 1)))
-                if (owner := next((each for each in above if _resetter(each)), None)) is None:
-                    raise InputError(
-                        f"{path}{'.' * bool(path)}{name} is on the meta device, and no module that holds it has a "
-                        "reset_parameters method to give it values: add one, or build that part on a real device"
-                    )
-                found[owner] = None
-    return [*found]
+def _above_meta(module: nn.Module, found: dict[nn.Module, None]) -> dict[nn.Module, None]:
+    for child in module.children():
+        _above_meta(child, found)
+    if any(each in found for each in module.children()) or any(each.is_meta for each in _tensors(module, False)):
+        found[module] = None
+    return found
 
 
-def allocate_in_place(model: nn.Module, device: torch.device) -> None:
-    """The tensors stay the same objects, so ties hold. A sharded table gets just its block."""
-    for module in model.modules():
-        if isinstance(module, Table):
-            module._anchor = None  # torch will not swap a tensor that a graph refers to
-        for name, tensor in own_tensors(module):
-            if tensor.is_meta and isinstance(module, Configured) and name == "weight":
-                module._furnish(device)
-            elif tensor.is_meta:
-                fresh = allocate(tensor.shape, tensor.dtype, device)
-                fresh = nn.Parameter(fresh, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fresh
-                vars(fresh).update(vars(tensor))
-                torch.utils.swap_tensors(tensor, fresh)
-
-
-def initialize(modules: list[nn.Module]) -> None:
-    for module in modules:
-        getattr(module, _resetter(module))()
+def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
+    return chain(module.parameters(recurse), module.buffers(recurse))
 
 
 def _resetter(module: nn.Module) -> str:

@@ -61,7 +61,7 @@ def make_room(
                         parameter.shape[: len(shape)], parameter, group.get("initial_accumulator_value", 0)
                     )
                 else:
-                    room = _room(parameter, stored[_key(name, key)], optimizer.state.get(parameter, {}).get(key))
+                    room = _room(parameter, stored[_key(name, key)], optimizer.state.get(parameter, {}).get(key), group)
                 states[parameter][key] = room
                 add(_key(name, key), room, parameter)
 
@@ -96,10 +96,11 @@ def _key(parameter: str, variable: str) -> str:
     return f"optimizer/{parameter}/{variable}"
 
 
-def _room(parameter: Tensor, stored: dict[str, Any], present: object) -> Tensor:
+def _room(parameter: Tensor, stored: dict[str, Any], present: object, group: dict[str, Any]) -> Tensor:
     """The present tensor if it fits, or there would be two of them for a while."""
     shape, dtype, shard = tuple(stored["shape"]), getattr(torch, stored["dtype"]), shard_of(parameter)
     shape = parameter.shape[: len(shape)] if shard and not shard.is_replica else shape
     if isinstance(present, Tensor) and (present.shape, present.dtype) == (shape, dtype) and not present.is_meta:
         return present
-    return allocate(shape, dtype, parameter.device if shape else "cpu")
+    on_host = not (shape or group.get("fused") or group.get("capturable"))  # as torch keeps a count of steps
+    return allocate(shape, dtype, "cpu" if on_host else parameter.device)

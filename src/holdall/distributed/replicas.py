@@ -16,6 +16,12 @@ from holdall.nn.lazy_gradient import LazyGradient, as_rows, as_tensor
 from holdall.nn.row_gradient import RowGradient, Share
 from holdall.optim.in_backward import after_gradient, at_end_of_pass
 
+_MARK = "_holdall_averaged"
+
+
+def is_averaged(parameter: Tensor) -> bool:
+    return hasattr(parameter, _MARK)
+
 
 class Replicas:
     """`by_rows` has the places among the `parameters` of the replicated tables, and whether each wants to be sparse."""
@@ -26,6 +32,8 @@ class Replicas:
         self.team, self._parameters, self._by_rows, self._blocks = team, parameters, by_rows, blocks
         self._pass = -1
         self._buffer = torch.empty(0)
+        for parameter in (*parameters, *blocks):
+            setattr(parameter, _MARK, True)
         for parameter in parameters:
             after_gradient(parameter, self._arrived)
         for block in blocks:  # on some rank, one of these may be all that a pass reaches

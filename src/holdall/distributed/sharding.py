@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from holdall.distributed import inventory, materialize, planner
+from holdall.distributed import guards, inventory, planner  # noqa: F401  (`guards` registers a hook)
 from holdall.distributed.lookup import ShardedLookup
+from holdall.distributed.materialize import Materialization
 from holdall.distributed.placement import DIMENSIONS, Placement, ShardingPlan
 from holdall.distributed.replicas import Replicas
 from holdall.distributed.team import Team, join, own_device
@@ -49,7 +50,6 @@ def shard(
         if exchange_dtype not in FLOAT_DTYPES:
             raise InputError(f"exchange_dtype must be float32, bfloat16 or float16, not {exchange_dtype}")
         placements = _placements(planner.plan(model, team.size) if plan is None else plan, entries, team.size)
-        initializers = materialize.initializers(model)
         facts = _facts(model, placements) | {"exchange_dtype": str(exchange_dtype)}
     _require_agreement(team, facts)
 
@@ -61,9 +61,9 @@ def shard(
             _cut(entry.table, own, team)
         entry.table._shard = own
     with team.together("allocating the model"):
-        materialize.allocate_in_place(model, team.device)
+        materialization = Materialization(model, team.device)
         model.to(team.device)
-    materialize.initialize(initializers)
+    materialization.initialize()
 
     blocks = [entry.table.weight for entry in entries if not _is_replicated(entry.table.weight)]
     parameters = [*filter(_is_replicated, model.parameters())]
@@ -111,7 +111,7 @@ def _lookups(model: nn.Module) -> dict[Collection, ShardedLookup]:
 
 def _default_device(model: nn.Module) -> torch.device | str:
     real = [each.device for each in model.parameters() if not each.is_meta]
-    on_gpus = dist.is_initialized() and dist.get_backend() == "nccl"
+    on_gpus = dist.is_initialized() and "nccl" in dist.get_backend()
     return next((each for each in real if each.type != "cpu"), devices.GPU if on_gpus else "cpu")
 
 

@@ -40,6 +40,7 @@ class Channel:
         try:
             yield
         except RuntimeError as error:
+            _team.cache_clear()  # its connections are of no more use
             detail = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0]).partition(". ")[0]
             raise RankError(
                 f"rank {self.rank} lost contact with the others while {doing}: one of them has died, is cut off, or "
@@ -73,7 +74,7 @@ class Channel:
         plain = tensor.detach().contiguous()
         with self.reaching(doing):
             dist.broadcast(plain.view(-1).view(torch.uint8), 0, self.group)
-        if not tensor.is_contiguous():
+        if not tensor.is_contiguous() and not plain.equal(tensor):
             tensor.detach().copy_(plain)
 
     def gather_objects(self, doing: str, own: T) -> list[T]:
@@ -112,6 +113,7 @@ class Team(Channel):
         self.device, self.for_ids = device, Channel("gloo", timeout)
         self._courier, self._last = ThreadPoolExecutor(1, "holdall-ids"), Future[Any]()
         self._last.set_result(None)
+        self.lookups = self._lookups_at_backward = 0  # with a backward pass to come
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
 
     def dispatch(self, exchange: Callable[[], T], *, wait: bool) -> Future[T]:
@@ -122,6 +124,15 @@ class Team(Channel):
             return done
         self._last = self._courier.submit(exchange)
         return self._last
+
+    def require_same_lookup(self, number: int) -> None:
+        """In the backward pass of that one. It takes a collective, unless there has been no other since the last."""
+        alone, self._lookups_at_backward = number == self.lookups == self._lookups_at_backward + 1, self.lookups
+        if not alone and len(self.gather("exchanging gradients", torch.tensor(number, device="cpu")).unique()) > 1:
+            raise RankError(
+                "the ranks are out of step in backward: the result of every lookup must reach the loss on all of them "
+                "or on none. Where a rank has no use for one, add it to the loss times 0"
+            )
 
     def mesh(self, ranks: Sequence[int]) -> DeviceMesh:
         """The first call for some ranks takes all the job's."""
@@ -168,13 +179,14 @@ def world_size() -> int:
 
 
 def own_device(kind: torch.device | str) -> torch.device:
-    """A GPU with no number is that of the process's local rank."""
+    """A GPU with no number is the one that has been set, or else that of the process's local rank."""
     devices.require_support(kind)
     if (device := torch.device(kind)).type == "cpu":
         return torch.device("cpu")
     if device.index is None:
-        current = torch.get_device_module(device.type).current_device()
-        devices.require_support(device := torch.device(device.type, int(os.environ.get("LOCAL_RANK", current))))
+        gpus = torch.get_device_module(device.type)
+        local = int(os.environ.get("LOCAL_RANK", 0)) if gpus.device_count() > 1 else 0
+        devices.require_support(device := torch.device(device.type, gpus.current_device() or local))
     return device
 
 

@@ -99,11 +99,14 @@ class Network:
 class Trip:
     """One call of a collection, once its ids have been exchanged."""
 
+    number = 0  # among those that will have a backward pass
+
     def __init__(self, network: Network, plan: Plan, batch: Batch, dealt: Dealt, delivery: Delivery) -> None:
         self.network, self.plan, self.learns = network, plan, delivery.learns
         self._team, self._dealt, self._delivery, self._id_count = network.team, dealt, delivery, len(batch.ids)
         self._shape = plan.output_shape(network.feature_widths, batch)
-        self._blocks = self._laid_out(plan.places(network.feature_widths, batch.bags_per_key, samples=self._shape[0]))
+        places = plan.places(network.feature_widths, batch.bags_per_key, samples=self._shape[0])
+        self._remote, self._own, self._replicated = self._laid_out(places)
         self._read = network.totals(dealt.bags * network.widths)  # elements that this rank gets from each stop
         self._held = [int(parcel.bags @ network.held.widths) for parcel in delivery.parcels]  # and gives to each
 
@@ -134,10 +137,10 @@ class Trip:
         if self._dealt.skipped is not None and not network.routes.pools:
             out.zero_()
         put = partial(move, matrix=out, picks=self._dealt.origins, fills_matrix=True)
-        put(self._blocks[1], own)
-        put(self._blocks[2], of_replicas)
+        put(self._own, own)
+        put(self._replicated, of_replicas)
         wait()
-        put(self._blocks[0], received)
+        put(self._remote, received)
         return out
 
     def backward(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,12 +149,12 @@ class Trip:
         sent, of_held = empty([sum(self._read[:-2])], network.dtype), empty([sum(self._held)], network.dtype)
         received, own = of_held.split([sum(self._held[:-1]), self._held[-1]])
         take = partial(move, matrix=plain(gradient.float()), picks=self._dealt.origins, fills_matrix=False)
-        take(self._blocks[0], sent)
+        take(self._remote, sent)
         wait = self._team.exchange(
             "exchanging gradients", sent, network.by_rank(self._read), received, network.by_rank(self._held)
         )
-        take(self._blocks[1], own)
-        take(self._blocks[2], of_replicas := empty(self._read[-1:], torch.float32))
+        take(self._own, own)
+        take(self._replicated, of_replicas := empty(self._read[-1:], torch.float32))
         wait()
         return of_held, of_replicas
 

@@ -314,7 +314,7 @@ def _neg(self: LazyGradient) -> Any:
 def _norm(self: LazyGradient, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     if order < 0 and _is_block(self):
         raise InputError(f"a sharded table's gradient has no norm of the order {order}")
-    if not (self.is_lazy or _is_block(self)) or order < 0 or dim is not None or keepdim:
+    if not (self.is_lazy or _is_block(self)) or order < 0 or len(dim or (0, 1)) < 2 or keepdim:
         return NotImplemented
     return _norms([self], order)[0].to(dtype or self.dtype)
 

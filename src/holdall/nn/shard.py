@@ -92,12 +92,13 @@ class Shard:
         shape = self.block.shape[: whole.dim()]
         own: Any = self.whole(torch.empty(shape, device="meta"))
         if _layout(whole) != _layout(own):
-            raise InputError(f"{name} is from another plan: move it with holdall.distributed.save and load")
+            raise InputError(f"{name} is from another plan or rank: move it with holdall.distributed.save and load")
         return whole.to_local().reshape(shape)  # type: ignore[no-any-return]
 
 
 def _layout(tensor: Any) -> object:
-    return hasattr(tensor, "device_mesh") and (tensor.device_mesh.mesh.tolist(), tensor.placements)
+    mesh = getattr(tensor, "device_mesh", None)
+    return mesh is not None and (mesh.mesh.tolist(), mesh.get_coordinate(), tensor.placements)
 
 
 def origin(shard: Shard | None) -> tuple[int, int]:
