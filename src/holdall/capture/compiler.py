@@ -16,8 +16,9 @@ from holdall.capture.tracing import DataDependence, Trace, trace
 from holdall.capture.translation import Translation
 from holdall.errors import InputError
 from holdall.graph import sizes
+from holdall.graph.arguments import Wanted
 from holdall.graph.ir import Graph, Input, TensorType
-from holdall.graph.ops import CheckOffsets
+from holdall.graph.ops import CheckOffsets, Search
 from holdall.graph.signature import Derived, Signature
 from holdall.graph.sizing import Sizing
 from holdall.nn.table import require_whole
@@ -90,6 +91,10 @@ def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Si
     *body, output = program.graph.nodes
     translation.run(body)
     graph = Graph(tuple(inputs), tuple(translation.output(node, "a result") for node in output.args[0]))
+    if narrow := _narrow_ids(graph):
+        for number in narrow:
+            arguments.slots[number] = arguments.slots[number]._replace(dtype=torch.int64)
+        return _capture(model, arguments)
     counts = _count_keys(arguments, symbols, graph)
     signature = Signature(arguments.form, traced.result, (*counts, *symbols.derived), tuple(symbols.conditions))
     given = arguments.tensors  # which the graph must take, whatever sizes it was traced with
@@ -101,6 +106,13 @@ def _capture(model: Callable[..., Any], arguments: Arguments) -> tuple[Graph, Si
             stacklevel=4,
         )
     return graph, signature
+
+
+def _narrow_ids(graph: Graph) -> list[int]:
+    """The int32 inputs that reach an id map, where any int64 is an id. But arithmetic must overflow as it did."""
+    searched = Graph((), tuple(node.inputs[0] for node in graph.nodes if isinstance(node.op, Search))).nodes
+    inputs = enumerate(zip(graph.inputs, Wanted.of(graph), strict=True))
+    return [number for number, (x, wanted) in inputs if x.dtype == "int32" and wanted.narrows and x.node in searched]
 
 
 def _settled(arguments: Arguments, traced: Trace) -> Symbols:

@@ -1,4 +1,4 @@
-"""Made-up inputs for a graph: one id in each bag, drawn evenly from its table.
+"""Made-up inputs for a graph: one id in each bag, drawn evenly from its table or its id map.
 
 What an integer input means is guessed from what reads it. A wrong guess is safe, since the model checks every call.
 """
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from holdall.graph.ir import Graph, Tensor
-from holdall.graph.ops import Gather, Lookup, Scan
+from holdall.graph.ops import Gather, Lookup, Scan, Search, cast
 from holdall.graph.signature import Jagged, Signature, leaves
 from holdall.graph.sizes import Size, evaluate, symbols_in
+from holdall.graph.tables import known_ids
 
 SEQUENCE_LENGTH = 8  # of an axis that is free and is not the first
 
@@ -27,13 +28,18 @@ class Samples:
         sizes = _chosen_sizes(graph, self._jagged, batch)
         self._shapes = {tensor: [max(0, evaluate(size, sizes)) for size in tensor.shape] for tensor in graph.inputs}
         self._limits: dict[Tensor, dict[str, int]] = {}  # of ids: for each key that they serve, the rows of its table
+        self._known: dict[Tensor, dict[str, NDArray[Any]]] = {}  # likewise, the ids of its map
         self._offsets: set[Tensor] = set()
         for node in graph.nodes:
             if isinstance(node.op, Gather):
                 self._limit(node.inputs[1], "", node.inputs[0].shape[node.op.axis])
             elif isinstance(node.op, Lookup):
                 for feature, (table, ids, offsets, *_) in node.op.grouped(node.inputs):
-                    self._limit(ids, feature.key, table.shape[0])
+                    if (known := known_ids(feature, ids)) is None:
+                        self._limit(ids, feature.key, table.shape[0])
+                    elif len(known):
+                        for source in _id_sources(ids):
+                            self._known.setdefault(source, {})[feature.key] = known
                     if not any(isinstance(each.op, Scan) for each in _upstream(offsets)):  # or else they are lengths
                         self._offsets |= {*_upstream(offsets)}
 
@@ -45,10 +51,10 @@ class Samples:
             if not values.ndim or offsets.ndim != 1:
                 continue  # for the model to refuse
             offsets[:] = np.arange(len(offsets)) * len(values) // max(1, len(offsets) - 1)
-            limits = self._limits.get(self._graph.inputs[form.values], {})
+            choices = self._choices(self._graph.inputs[form.values])
             for key, ids in zip(form.keys or (), np.array_split(values, len(form.keys or "1")), strict=False):
-                if key in limits:
-                    ids[...] = random.integers(limits[key], size=ids.shape)
+                if key in choices:
+                    ids[...] = random.choice(choices[key], ids.shape)
         return arrays
 
     def _drawn(self, tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
@@ -57,16 +63,21 @@ class Samples:
             array[...] = random.random(array.shape)
         elif tensor in self._limits:
             array[...] = random.integers(min(self._limits[tensor].values()), size=array.shape)
+        elif tensor in self._known:
+            array[...] = random.choice(min(self._known[tensor].values(), key=len), array.shape)
         elif tensor in self._offsets and array.dtype.kind != "b":
             array.flat[:] = np.arange(array.size)
         return array
 
+    def _choices(self, ids: Tensor) -> dict[str, Any]:
+        """A map takes any id, so a plain table that reads the same key decides."""
+        return self._known.get(ids, {}) | self._limits.get(ids, {})
+
     def _limit(self, ids: Tensor, key: str, rows: Size) -> None:
-        for source in _upstream(ids):
-            if np.dtype(source.dtype).kind in "iu":
-                limits = self._limits.setdefault(source, {})
-                most = min(rows if isinstance(rows, int) else 1, np.iinfo(source.dtype).max)
-                limits[key] = max(1, min(most, limits.get(key, most)))
+        for source in _id_sources(ids):
+            limits = self._limits.setdefault(source, {})
+            most = min(rows if isinstance(rows, int) else 1, np.iinfo(source.dtype).max)
+            limits[key] = max(1, min(most, limits.get(key, most)))
 
 
 def _chosen_sizes(graph: Graph, jagged: list[Jagged], batch: int) -> dict[str, int]:
@@ -77,6 +88,14 @@ def _chosen_sizes(graph: Graph, jagged: list[Jagged], batch: int) -> dict[str, i
         for name in symbols_in(*values) - symbols_in(*offsets):
             sizes[name] = sum(evaluate(size, sizes) - 1 for size in offsets)
     return sizes
+
+
+def _id_sources(ids: Tensor) -> list[Tensor]:
+    """The integers upstream, less the offsets that only tell a search where its ids are."""
+    direct = Graph((), (ids,)).rewritten(
+        lambda node, _: cast(node.inputs[0], "int64") if isinstance(node.op, Search) else None
+    )
+    return [source for source in _upstream(*direct.outputs) if np.dtype(source.dtype).kind in "iu"]
 
 
 def _upstream(tensor: Tensor) -> list[Tensor]:

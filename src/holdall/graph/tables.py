@@ -1,29 +1,44 @@
 """The embedding tables that a graph reads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from holdall.graph.ir import Constant, Graph, Tensor
-from holdall.graph.ops import Feature, Lookup
+from holdall.graph.ops import Concat, Feature, Lookup, Search
+from holdall.kernels.rows import ABSENT
 
 
 class Table(NamedTuple):
     name: str
     keys: tuple[str, ...]  # of the features that read it
     format: str
-    rows: int
+    rows: int  # with an id map, one for each id but at least one
     width: int
     bytes: int
+    ids: NDArray[Any] | None = None  # those that its id map knows, in rising order; None if it has no map
 
 
 def tables_of(graph: Graph) -> list[Table]:
     """A table that several features share counts once. One that the graph works out on each call does not count."""
-    readers: dict[Tensor, list[Feature]] = {}
+    readers: dict[tuple[Constant, str], list[tuple[Feature, Tensor]]] = {}
     for node in graph.nodes:
-        for feature, (table, *_) in node.op.grouped(node.inputs) if isinstance(node.op, Lookup) else ():
-            readers.setdefault(table, []).append(feature)
-    return [_table(tensor.op, features) for tensor, features in readers.items() if isinstance(tensor.op, Constant)]
+        for feature, (table, ids, *_) in node.op.grouped(node.inputs) if isinstance(node.op, Lookup) else ():
+            if isinstance(table.op, Constant):  # tables with maps of their own may have equal rows, held once
+                readers.setdefault((table.op, feature.table * (feature.padding == ABSENT)), []).append((feature, ids))
+    return [_table(stored.array, found) for (stored, _), found in readers.items()]
 
 
-def _table(stored: Constant, features: list[Feature]) -> Table:
-    first, keys = features[0], tuple(feature.key for feature in features)
-    return Table(first.table, keys, first.format, len(stored.array), first.width, stored.array.nbytes)
+def known_ids(feature: Feature, ids: Tensor) -> NDArray[Any] | None:
+    """Those of the map through which a feature's `ids` have come, if it has one."""
+    planes = ids.node.inputs if isinstance(ids.op, Concat) else [ids]
+    for plane in planes if feature.padding == ABSENT else ():
+        for table, keys, rows, _ in plane.op.grouped(plane.node.inputs) if isinstance(plane.op, Search) else ():
+            if table == feature.table and isinstance(keys.op, Constant) and isinstance(rows.op, Constant):
+                return keys.op.array[: 0 if rows.op.array[0] < 0 else None]  # an empty map has a key with no row
+    return None
+
+
+def _table(array: NDArray[Any], readers: list[tuple[Feature, Tensor]]) -> Table:
+    (first, ids), keys = readers[0], tuple(feature.key for feature, _ in readers)
+    return Table(first.table, keys, first.format, len(array), first.width, array.nbytes, known_ids(first, ids))

@@ -12,10 +12,12 @@ from holdall.capture.aten.site import Site, Table, as_tensor, aten, translates
 from holdall.capture.aten.views import joined, reshaped, sliced
 from holdall.capture.sources import CaptureError
 from holdall.graph.ir import Tensor
-from holdall.graph.ops import CheckOffsets, Feature, Gather, Lookup, Range, Require, apply, cast
+from holdall.graph.ops import CheckOffsets, Feature, Gather, Lookup, Range, Require, Search, apply, cast
 from holdall.graph.sizes import Size, product
 from holdall.kernels.rows import NO_PADDING
 from holdall.nn import operators  # noqa: F401  (it defines `holdall::lookup`)
+from holdall.nn.on_demand import operators as on_demand  # noqa: F401  (and this `holdall::find_rows`)
+from holdall.nn.on_demand.resolution import planes_for
 from holdall.nn.plan import plan_for
 
 _FORMATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -33,6 +35,13 @@ def _layout(table: Table) -> tuple[str, int]:
 def _checked(offsets: Tensor, count: Size, keys: Sequence[str]) -> Tensor:
     sound = offsets.op == Range(0, count + 1) or (isinstance(offsets.op, CheckOffsets) and offsets.op.count == count)
     return offsets if sound else CheckOffsets(count, tuple(keys))(offsets)
+
+
+def _by_key(at: Site, offsets: Tensor, counts: Sequence[Size]) -> list[Tensor]:
+    """The offsets of each key, given its count of bags."""
+    firsts = [*accumulate(counts, initial=0)]
+    at.symbols.assume(firsts[-1] + 1 - offsets.shape[0], "==", f"the count of bags in {at.source}")
+    return [sliced(offsets, 0, first, count + 1) for first, count in zip(firsts, counts, strict=False)]
 
 
 @translates(aten.embedding.default, reads_tables=True)
@@ -63,25 +72,43 @@ def lookup(
     bags_per_key: Sequence[Size] | None, recipe_text: str, keys: str,
 ) -> list[Tensor]:  # fmt: skip
     plan = plan_for(recipe_text, tuple(json.loads(keys)))
-    recipe, offsets = plan.recipe, _checked(offsets, ids.shape[0], plan.keys)
-    counts = [at.shape[0]] * len(plan.keys) if bags_per_key is None else bags_per_key
-    firsts = [*accumulate(counts, initial=0)]
-    at.symbols.assume(firsts[-1] + 1 - offsets.shape[0], "==", f"the count of bags in {at.source}")
+    recipe, names = plan.recipe, [key.rstrip("\0") for key in plan.keys]  # each plane's keys are marked so
+    counts = [at.shape[0]] * len(names) if bags_per_key is None else bags_per_key
+    by_key = _by_key(at, _checked(offsets, ids.shape[0], names), counts)
     weights = [cast(sample_weights, "float32")] if sample_weights else []
     parts = []
-    for (key, number, pooling, padding), place in zip(plan.features, plan.key_numbers, strict=True):
-        table = tables[number]
+    for read, place in zip(plan.features, plan.key_numbers, strict=True):
+        number, table = read.table, tables[read.table]
         quantized = recipe.formats[number] if recipe.formats else None
         layout = (quantized, recipe.widths[number]) if quantized else _layout(table)
-        if pooling == "none":  # each id is a bag, and a padding row is read like any other
-            pooling, padding = "sum", NO_PADDING
-        feature = Feature(recipe.tables[number], key, *layout, pooling, bool(weights), padding, recipe.skip_bad_ids)
-        parts.append(
-            Lookup((feature,))(table.rows, ids, sliced(offsets, 0, firsts[place], counts[place] + 1), *weights)
-        )
+        settings = read.reduction, bool(weights), read.left_out, recipe.skip_bad_ids
+        feature = Feature(recipe.tables[number], names[place], *layout, *settings)
+        parts.append(Lookup((feature,))(table.rows, ids, by_key[place], *weights))
     if bags_per_key is None:
         return [joined(parts, 1)]
     return [joined([reshaped(part, (product(part.shape),)) for part in parts], 0)]
+
+
+@translates(torch.ops.holdall.find_rows.default)
+def find_rows(
+    at: Site, sorted_ids: Sequence[Tensor], rows: Sequence[Tensor], ids: Tensor, offsets: Tensor,
+    bags_per_key: Sequence[Size] | None, recipe_text: str, keys: str,
+) -> Tensor:  # fmt: skip
+    planes = planes_for(recipe_text, tuple(json.loads(keys)))
+    plan = planes.plan
+    if bags_per_key is None:
+        traced: Any = at.node.args[3]
+        bags_per_key = [at.symbols.size((traced.meta["val"].shape[0] - 1) // len(plan.keys))] * len(plan.keys)
+    by_key = _by_key(at, _checked(offsets, ids.shape[0], plan.keys), bags_per_key)
+    maps: list[list[tuple[int, int]]] = [[] for _ in range(planes.count)]
+    for feature, place, plane in zip(plan.features, plan.key_numbers, planes.of_features, strict=True):
+        maps[plane] += [(feature.table, place)] * feature.is_mapped
+    parts = []
+    for plane_maps in maps:
+        search = Search(tuple(plan.recipe.tables[table] for table, _ in plane_maps))
+        inputs = [x for table, place in plane_maps for x in (sorted_ids[table], rows[table], by_key[place])]
+        parts.append(search(ids, *inputs) if inputs else cast(ids, "int64"))
+    return joined(parts, 0)
 
 
 @translates(torch.ops.holdall.checked_offsets.default)

@@ -2,7 +2,7 @@
 
 from holdall.graph.ops.checks import CheckOffsets, Require
 from holdall.graph.ops.elementwise import Map, Range, Reduce, Scan, apply, cast, literal, size_of
-from holdall.graph.ops.indexing import Feature, Gather, Lookup
+from holdall.graph.ops.indexing import Feature, Gather, Lookup, Search
 from holdall.graph.ops.products import Linear, MatMul, Pairs
 from holdall.graph.ops.views import Concat, Expand, Permute, Reshape, Slice
 
@@ -23,6 +23,7 @@ __all__ = [
     "Require",
     "Reshape",
     "Scan",
+    "Search",
     "Slice",
     "apply",
     "cast",

@@ -12,7 +12,7 @@ from holdall.graph.lowering import Lowering
 from holdall.graph.ops.checks import INDICES
 from holdall.graph.ops.views import replaced
 from holdall.graph.sizes import Size, product
-from holdall.kernels.cpu.inference import indexing
+from holdall.kernels.cpu.inference import indexing, search
 from holdall.kernels.rows import FORMATS, NO_PADDING
 
 T = TypeVar("T")
@@ -46,6 +46,44 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
+class Search(Op):
+    """ids, and then for each of the `tables` a frozen map (keys, rows) and offsets. Out come the ids, as int64.
+
+    Those from the first offset to the last are replaced: `keys[i]` by `rows[i]`, and any other by -1. Keys must rise.
+    """
+
+    tables: tuple[str, ...]
+
+    def grouped(self, inputs: Sequence[T]) -> Iterator[tuple[str, T, T, T]]:
+        return zip(self.tables, inputs[1::3], inputs[2::3], inputs[3::3], strict=True)
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        require(self.tables and len(inputs) == 1 + 3 * len(self.tables), "it has a wrong count of inputs")
+        for table, keys, rows, _ in self.grouped(inputs):
+            fits = keys.dtype == "int64" and len(keys.shape) == 1 and rows == ("int32", keys.shape)
+            require(fits and isinstance(keys.shape[0], int) and keys.shape[0], f"table {table!r} has no such map")
+        for indices in inputs[::3]:
+            require(indices.dtype in INDICES and len(indices.shape) == 1, "ids and offsets must be integer vectors")
+        return TensorType("int64", inputs[0].shape)
+
+    def margins(self, *inputs: TensorType) -> list[Size]:
+        return [offsets.shape[0] - 1 for offsets in inputs[3::3]]
+
+    def lower(self, to: Lowering, node: Node) -> None:
+        ids, out = to[node.inputs[0]], to.result(node.outputs[0])
+        stretches = [
+            search.Stretch(to.contiguous(to[keys]), to.contiguous(to[rows]), to[offsets])  # type: ignore[arg-type]
+            for _, keys, rows, offsets in self.grouped(node.inputs)
+        ]
+        cycles = search.STEP_CYCLES * max(each.keys.shape[0] for each in stretches).bit_length()
+        to.reserve(search.scratch_bytes(len(stretches)))
+        to.run(search.search, ids.shape[0] * cycles * 16, ids, stretches, out, cycles)
+
+    def __str__(self) -> str:
+        return f"Search({', '.join(self.tables)})"
+
+
+@dataclass(frozen=True)
 class Feature:
     """One table's reading of some bags of ids."""
 
@@ -55,7 +93,7 @@ class Feature:
     width: int
     pooling: Literal["sum", "mean", "max"]
     weighted: bool = False
-    padding: int = NO_PADDING  # a row that is left out of its bag
+    padding: int = NO_PADDING  # a row that is left out of its bag, or `ABSENT` if the ids come from a `Search`
     skips: bool = False  # whether an id outside the table is left out too, and is no error
 
     def infer(self, table: TensorType, ids: TensorType, offsets: TensorType, *weights: TensorType) -> TensorType:

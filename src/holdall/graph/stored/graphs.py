@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import holdall.graph.ops  # noqa: F401  (so that `Op.KINDS` has them all)
 from holdall.graph.ir import Constant, Graph, Input, Node, Op, Tensor, TensorType, require
 from holdall.graph.model import Model
+from holdall.graph.ops import Search
 from holdall.graph.signature import Signature
 from holdall.graph.stored import codec
 from holdall.graph.stored.arrays import ALIGNMENT
@@ -56,6 +56,8 @@ def from_part(part: Part, threads: int | None = None) -> Model:
 
     for line in document.nodes:
         outputs = Node(line.op, found(line.inputs)).outputs
+        if isinstance(line.op, Search):
+            _require_rising(line.op, found(line.inputs))
         given, stated = [tensor.type for tensor in outputs], [*line.results.values()]
         if given != stated:
             raise ValueError(f"{line.op} gives {', '.join(map(str, given))}, not {', '.join(map(str, stated))}")
@@ -63,3 +65,9 @@ def from_part(part: Part, threads: int | None = None) -> Model:
         tensors |= zip(line.results, outputs, strict=True)
     inputs = tuple(tensor for tensor in tensors.values() if isinstance(tensor.op, Input))
     return Model(Graph(inputs, found(document.outputs)), document.signature, threads)
+
+
+def _require_rising(op: Search, inputs: tuple[Tensor, ...]) -> None:
+    for table, keys, _, _ in op.grouped(inputs):
+        rises = isinstance(keys.op, Constant) and (keys.op.array[:-1] < keys.op.array[1:]).all()
+        require(rises, f"the keys of the id map of table {table!r} are not constants that rise")

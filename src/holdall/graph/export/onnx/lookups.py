@@ -1,6 +1,7 @@
 """A pooled lookup in standard operators: gather the ids' rows, decode them, and scatter each into its bag."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from holdall.codegen import Type
 from holdall.graph.export.onnx.net import Wire
 from holdall.graph.ops import Feature
 from holdall.kernels import formula
-from holdall.kernels.rows import FORMATS, NO_PADDING, RowFormat
+from holdall.kernels.cpu.id_map import NO_ROW
+from holdall.kernels.rows import ABSENT, FORMATS, NO_PADDING, RowFormat
 
 END = 2**63 - 1  # of a slice
 
@@ -19,6 +21,22 @@ def unwrapped(indices: Wire, size: Wire) -> Wire:
     """Gather would count a negative index from the end. This makes it one that is out of range."""
     indices = indices.to("int64")
     return (indices < 0).where(size, indices)
+
+
+def search(ids: Wire, stretches: Sequence[tuple[int, Wire, Wire, Wire]]) -> Wire:
+    """Each stretch is a count of keys, the keys, their rows, and offsets. Ids are only compared, which is exact."""
+    net, ids = ids.net, ids.to("int64")
+    positions = net.node("Range", *map(net.scalar, (0, ids.size(0), 1)))
+    places, found = [], []
+    for size, keys, rows, offsets in stretches:
+        start, stop = (offsets.op("Gather", net.literal(place)).to("int64") for place in (0, -1))
+        own = ids.sliced(start, stop)
+        first = own.like(0).expanded(own.size(0))
+        while half := size // 2:
+            first, size = (keys.op("Gather", first + half) <= own).where(first + half, first), size - half
+        places.append(positions.sliced(start, stop))
+        found.append((keys.op("Gather", first) == own).where(rows.op("Gather", first).to("int64"), NO_ROW))
+    return _scattered(ids, net.node("Concat", *places, axis=0), net.node("Concat", *found, axis=0), "none")
 
 
 def pool(feature: Feature, table: NDArray[Any] | Wire, ids: Wire, offsets: Wire, *weights: Wire) -> Wire:
@@ -47,7 +65,10 @@ def pool(feature: Feature, table: NDArray[Any] | Wire, ids: Wire, offsets: Wire,
     pooled = _scattered(values.like(initial).expanded(ends.size(0), feature.width), places, values, reduction)
     if feature.pooling == "sum":
         return pooled
-    lengths = _scattered(bags.like(0).expanded(ends.size(0)), bags, bags.like(1).expanded(bags.size(0)), "add")
+    if feature.pooling == "mean" and feature.padding == ABSENT:  # an id with no row counts too
+        lengths = offsets.sliced(1, END) - offsets.sliced(0, -1)
+    else:
+        lengths = _scattered(bags.like(0).expanded(ends.size(0)), bags, bags.like(1).expanded(bags.size(0)), "add")
     lengths = lengths.to("float32").unsqueezed(1)
     return pooled / lengths.op("Max", lengths.like(1)) if feature.pooling == "mean" else (lengths > 0).where(pooled, 0)
 
@@ -57,9 +78,9 @@ def _scattered(initial: Wire, places: Wire, updates: Wire, reduction: str) -> Wi
 
 
 def _kept(feature: Feature, ids: Wire, rows: Wire) -> Wire | None:
-    """Which ids count, or None if all do."""
-    kept = (ids >= 0) & (ids < rows) if feature.skips else None
-    if feature.padding == NO_PADDING:
+    """Which ids are read, or None if all do."""
+    kept = (ids >= 0) & (ids < rows) if feature.skips or feature.padding == ABSENT else None
+    if feature.padding in (NO_PADDING, ABSENT):
         return kept
     return ids != feature.padding if kept is None else kept & (ids != feature.padding)
 

@@ -13,6 +13,7 @@ from holdall.graph import ops
 from holdall.graph.export.onnx import lookups, terms
 from holdall.graph.export.onnx.net import Net, Wire
 from holdall.graph.ir import Constant, Node, Op, Tensor
+from holdall.graph.ops.products import fixed
 from holdall.graph.ops.views import broadcast
 from holdall.graph.sizes import Shape
 from holdall.kernels.cpu.inference import panels
@@ -154,6 +155,14 @@ def _(op: ops.Gather, to: Translation, node: Node) -> Wire:
     x, indices = map(to.__getitem__, node.inputs)
     indices = indices if op.wraps else lookups.unwrapped(indices, to.net.scalar(node.inputs[0].shape[op.axis]))
     return x.op("Gather", indices, axis=op.axis, label=f"an index is out of range, in {op.where}")
+
+
+@translate.register
+def _(op: ops.Search, to: Translation, node: Node) -> Wire:
+    stretches = [
+        (fixed(keys.shape[0]), to[keys], to[rows], to[ends]) for _, keys, rows, ends in op.grouped(node.inputs)
+    ]
+    return lookups.search(to[node.inputs[0]], stretches)
 
 
 @translate.register
