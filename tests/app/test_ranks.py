@@ -30,8 +30,10 @@ def assert_same_model(path, other):
         (document, arrays), expected = (read_folder(each, [part], verify=True)[part] for each in (path, other))
         assert (document, arrays.keys()) == (expected[0], expected[1].keys())
         for name, array in arrays.items():
-            tolerance = TOLERANCE * (part == "weights")
-            np.testing.assert_allclose(array, expected[1][name], rtol=0, atol=tolerance, err_msg=name)
+            if array.dtype == np.float32:
+                np.testing.assert_allclose(array, expected[1][name], rtol=0, atol=TOLERANCE, err_msg=name)
+            else:
+                np.testing.assert_array_equal(array, expected[1][name], err_msg=name)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,8 @@ def _train(data, **options):
 
 
 def _train_every_kind(rank, size, data):
-    kinds = {"t0": "row_wise", "t1": "column_wise", "t2": "table_wise", "t3": "row_wise", "t4": "replicated"}
+    kinds = {"t0": "row_wise", "t1": "table_wise", "t2": "row_wise", "t3": "row_wise"}  # these have id maps
+    kinds |= {"t4": "replicated", "t5": "column_wise"}
     with patch("holdall.app.ranks.plan", partial(holdall.distributed.plan, overrides=kinds)):
         with patch("holdall.app.train.open_source", None if rank else open_source):
             return _train(data, seed=3)

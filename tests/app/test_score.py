@@ -138,18 +138,22 @@ def test_a_model_with_no_encoding_cannot_score_a_file(clicks, tmp_path):
 
 
 TABLE = "sparse_arch.embedding_bag_collection.embedding_bags.t0.weight"
+IDS = TABLE.replace("weight", "id_map.ids")
 MALFORMED = [
-    ("graph", "hashed by", lambda encoding, keys, *_: encoding["hash"].update(version=2)),
-    ("graph", "lacks its label", lambda encoding, keys, *_: encoding.update(features=[])),
-    ("graph", "know the feature", lambda encoding, keys, *_: encoding["features"][0].update(kind="time")),
-    ("graph", "t0.keys is missing", lambda encoding, keys, *_: keys.pop("t0.keys")),
-    ("graph", "increasing", lambda encoding, keys, *_: keys["t0.keys"].put(0, 2**63 - 1)),
-    ("graph", "do not fit", lambda encoding, keys, *_: keys.update({"t0.keys": keys["t0.keys"][1:]})),
-    ("graph", "do not fit", lambda encoding, keys, *_: encoding["features"].reverse()),
-    ("graph", "do not fit", lambda encoding, keys, *_: encoding["features"].pop()),
-    ("graph", "finite", lambda _, __, graph, arrays: next(a for n, a in arrays.items() if "t0" in n).fill(np.nan)),
+    ("graph", "hashed by", lambda encoding, *_: encoding["hash"].update(version=2)),
+    ("graph", "lacks its label", lambda encoding, *_: encoding.update(features=[])),
+    ("graph", "know the feature", lambda encoding, *_: encoding["features"][0].update(kind="time")),
+    ("graph", "t5.knots is missing", lambda _, knots, *__: knots.pop("t5.knots")),
+    ("graph", "increasing", lambda _, knots, *__: knots["t5.knots"].put(0, 1e300)),
+    ("graph", "t0.keys.*train it again", lambda _, knots, *__: knots.update({"t0.keys": np.arange(3)})),
+    ("graph", "do not fit", lambda _, knots, *__: knots.update({"t5.knots": knots["t5.knots"][1:]})),
+    ("graph", "do not fit", lambda encoding, *_: encoding["features"].reverse()),
+    ("graph", "do not fit", lambda encoding, *_: encoding["features"].pop(0)),
+    ("graph", "finite", lambda _, __, graph, arrays: next(a for n, a in arrays.items() if "t5" in n).fill(np.nan)),
     ("weights", "know the architecture", lambda _, __, network, weights: network.update(over_layers=[64, 2])),
     ("weights", "do not fit", lambda _, __, network, weights: weights.update({TABLE: weights[TABLE][:1]})),
+    ("weights", "do not fit.*id_map.ids", lambda _, __, network, weights: weights.pop(IDS)),
+    ("weights", "an id twice", lambda _, __, network, weights: weights[IDS].fill(7)),
     ("encoding", "neither a graph", lambda *_: None),
 ]
 

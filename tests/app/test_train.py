@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from holdall.app.clicks import LABEL
-from holdall.app.fit import calibration
+from holdall.app.fit import ARCHITECTURE, calibration
 from holdall.app.metrics import Metrics, probabilities
-from holdall.app.network import Network
+from holdall.app.network import IDS, TABLES, Network
 from holdall.app.saved import TrainedModel
 from holdall.app.score import evaluate, predict
 from holdall.app.train import train
+from holdall.data import Encoding, Examples
+from holdall.data.features import IdFeature
 from holdall.errors import InputError
 from holdall.graph.stored.folder import read_folder
 from holdall.graph.tables import tables_of
-from tests.data.files import write
+from tests.data.files import prepared, write
 
 SHARED = Path(__file__).parents[2] / "../shared/data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not in ../shared/data")
@@ -63,12 +65,12 @@ def test_int8_tables_cost_at_most_a_thousandth_of_auc(public, tmp_path):
 
 
 def test_the_held_out_figures_are_those_of_the_saved_model(tmp_path):
-    x, prepared = np.random.default_rng(0).normal(size=200), []
+    x, seen = np.random.default_rng(0).normal(size=200), []
     data = write(tmp_path / "a.csv", {"x": x, "y": x > 0})
-    fitted = train(data, label="y", out=tmp_path / "model", quantize="int2", on_prepared=prepared.append)
-    rows = np.flatnonzero(prepared[0].held_out)
-    logits = TrainedModel.load(tmp_path / "model").logits(prepared[0].examples.take(rows))
-    assert fitted.verdict.held_out == Metrics.of(logits, prepared[0].labels[rows])
+    fitted = train(data, label="y", out=tmp_path / "model", quantize="int2", on_prepared=seen.append)
+    rows = np.flatnonzero(seen[0].held_out)
+    logits = TrainedModel.load(tmp_path / "model").logits(seen[0].examples.take(rows))
+    assert fitted.verdict.held_out == Metrics.of(logits, seen[0].labels[rows])
 
 
 @needs_shared
@@ -76,6 +78,30 @@ def test_rare_clicks_give_small_scores_and_no_gain(tmp_path):
     data = SHARED / "open-bandit/bts_men.csv.gz"
     assert train(data, label="click", out=tmp_path / "model").verdict.useless
     assert scores(tmp_path / "model", data, tmp_path).mean() == pytest.approx(69 / 10_000, rel=0.2)
+
+
+def test_just_the_ids_that_occur_twice_in_the_training_rows_are_saved_with_a_row(clicks):
+    data = prepared(clicks / "train.csv", label=LABEL)
+    examples = data.examples.take(np.flatnonzero(~data.held_out))
+    _, weights = read_folder(clicks / "model", ["weights"], verify=False)["weights"]
+    saved, offsets = TrainedModel.load(clicks / "model"), examples.offsets[:: len(examples)]
+    for place, table in enumerate(["t0", "t1", "t2"]):
+        ids, counts = np.unique(examples.values[offsets[place] : offsets[place + 1]], return_counts=True)
+        assert table != "t0" or (counts == 1).any()
+        np.testing.assert_array_equal(weights[f"{TABLES}.{table}.{IDS}"], ids := ids[counts > 1])
+        np.testing.assert_array_equal(saved.known_ids[table], ids)
+        assert len(weights[f"{TABLES}.{table}.weight"]) == data.decisions[place].fits[0].table_rows == len(ids)
+
+
+@pytest.mark.parametrize("seen", [[9, -1, 9, 4, -1], [9, -1, 4]], ids=["some", "none"])
+def test_stored_rows_stay_with_their_ids(seen):
+    def examples(ids):
+        return Examples(np.zeros((len(ids), 1), np.float32), np.array(ids), np.arange(len(ids) + 1))
+
+    network = Network(encoding := Encoding("y", {"t0": IdFeature("id", "x")}), ARCHITECTURE, {"t0": 9})
+    network.admit(examples(seen))
+    asked, stored = examples([-1, 4, 4, 9]), Network.from_stored(encoding, network.to_stored())
+    np.testing.assert_array_equal(stored.logits(asked), network.logits(asked))
 
 
 def test_scores_are_calibrated(clicks, tmp_path):

@@ -1,9 +1,11 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from holdall.data import Encoding, Examples, delimited, open_source, training
+from holdall.data.cells import as_ids
 from holdall.data.examples import Encoded
 from holdall.data.features import QUANTILES, NumberFeature
 from holdall.errors import InputError
@@ -49,18 +51,20 @@ def test_a_stored_encoding_reads_a_file_as_training_did(tmp_path, monkeypatch):
     assert_same(encoded(encoding, write(tmp_path / "b.csv", dict(reversed(table.items())))), data.examples)
 
 
-def test_unseen_ids_leave_their_bags_and_missing_numbers_have_a_row(tmp_path):
+def test_ids_are_their_hashes_whether_seen_or_not_and_missing_numbers_have_a_row(tmp_path):
     encoding = prepared(write(tmp_path / "a.csv", columns())).encoding
     examples = encoded(encoding, write(tmp_path / "b.csv", "user_id,price,tags\n3,,a|new|b\n99,1e300,new\n"))
-    assert np.diff(examples.offsets).reshape(3, 2).tolist() == [[1, 0], [1, 1], [2, 0]]
-    assert examples.values[1:3].tolist() == [QUANTILES + 1, QUANTILES]
+    assert np.diff(examples.offsets).reshape(3, 2).tolist() == [[1, 1], [1, 1], [3, 1]]
+    hashes = as_ids(pa.array(["3", "99", "a", "new", "b", "new"])).hashes.tolist()
+    assert examples.values.tolist() == [*hashes[:2], QUANTILES + 1, QUANTILES, *hashes[2:]]
+    assert [*encoding.to_stored()[1]] == ["t1.knots"]
     assert examples.dense.tolist() == [[0], [1]]
 
 
 def test_useless_columns_are_left_out_with_the_reason(tmp_path):
     extra = {"index": range(200), "uuid": [f"u{n}" for n in range(200)], "one": [1] * 200, "none": [""] * 200}
     data = prepared(write(tmp_path / "a.csv", {**columns(), **extra}), drop=["price"])
-    assert {decision.column: decision.reason for decision in data.decisions if not decision.features} == {
+    assert {decision.column: decision.reason for decision in data.decisions if not decision.fits} == {
         "index": "counts the rows",
         "uuid": "no value occurs twice",
         "one": "the same in every row",
@@ -121,7 +125,7 @@ def test_a_common_value_does_not_take_all_the_knots():
 
 def test_take_gathers_each_feature_s_bags():
     bags = [[[1, 2], [], [3]], [[4], [5, 6, 7], []]]
-    features = [Encoded(np.concatenate(bag).astype(np.int32), np.array([len(ids) for ids in bag])) for bag in bags]
+    features = [Encoded(np.concatenate(bag).astype(np.int64), np.array([len(ids) for ids in bag])) for bag in bags]
     taken = Examples.join(features).take(np.array([2, 0, 1, 2]))
     assert taken.values.tolist() == [3, 1, 2, 3, 4, 5, 6, 7]
     assert taken.offsets.tolist() == [0, 1, 3, 3, 4, 4, 5, 8, 8]

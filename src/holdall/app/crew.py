@@ -25,6 +25,7 @@ class Share:
     """One process's rows, and what it needs to know of the whole file."""
 
     encoding: Encoding
+    distinct: dict[str, int]
     examples: Examples
     labels: Labels
     held_out: NDArray[np.bool_]  # of every row of the file, so that all draw the same batches
@@ -32,7 +33,7 @@ class Share:
 
     @classmethod
     def whole(cls, data: TrainingData) -> Self:
-        return cls(data.encoding, data.examples, data.labels, data.held_out, base_logit(data.labels))
+        return cls(data.encoding, data.distinct, data.examples, data.labels, data.held_out, base_logit(data.labels))
 
 
 class Crew:

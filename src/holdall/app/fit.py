@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from holdall.app.crew import ALONE, Crew
+from holdall.app.crew import ALONE, Crew, Share
 from holdall.app.metrics import Labels, Logits, log_loss
 from holdall.app.network import Architecture, Network
 from holdall.app.saved import scoring_batches
@@ -44,7 +44,12 @@ def fit(
     held_labels = crew.gather(held, share.labels[crew.mine(held)])
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = crew.place(Network(share.encoding, ARCHITECTURE, crew.builds_on), device, share, BATCH_ROWS)
+        network = Network(share.encoding, ARCHITECTURE, _capacities(share, crew.size), crew.builds_on)
+        network = crew.place(network, device, share, BATCH_ROWS)
+    # After this one pass the maps stand still, so a row means the same id in the network, its average and snapshots.
+    for number, some in enumerate(batches := scoring_batches(rows, share.encoding)):
+        network.admit(share.examples.take(crew.mine(some)))
+        progress("Giving rows to ids", number / len(batches))
     network.rescale(1.0, share.base_logit)
     averaged = copy.deepcopy(network)
     optimizer = _optimizer(network)
@@ -101,6 +106,11 @@ def calibration(logits: Logits, labels: Labels) -> tuple[float, float]:
     return slope, (1 - slope) * centre + shift.item()
 
 
+def _capacities(share: Share, ranks: int) -> dict[str, int]:
+    """Rare ids count, since a map remembers as many of them as it has rows. A rank's part has 8 sigma to spare."""
+    return {table: count + count // 4 + 64 * ranks for table, count in share.distinct.items()}
+
+
 def _optimizer(network: Network) -> RowWiseAdagrad:
     named = list(network.model.named_parameters())
     tables = [parameter for name, parameter in named if name.startswith("sparse_arch.")]
@@ -114,7 +124,6 @@ def _batches(rows: NDArray[np.int64], epoch_steps: int, random: np.random.Genera
         yield from np.array_split(random.permutation(rows), epoch_steps)
 
 
-@torch.no_grad()
 def _blend(averaged: Network, network: Network, share: float) -> None:
-    for old, new in zip(averaged.model.parameters(), network.model.parameters(), strict=True):
+    for old, new in zip(averaged.weights().values(), network.weights().values(), strict=True):
         old.lerp_(new, share)

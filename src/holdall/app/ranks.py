@@ -19,7 +19,7 @@ from holdall.data import Progress, TrainingData
 from holdall.distributed import plan, shard
 from holdall.distributed.team import join, on_rank, own_device
 from holdall.errors import InputError
-from holdall.nn.shard import shard_of
+from holdall.nn.shard import Shard, shard_of
 
 T = TypeVar("T")
 
@@ -111,24 +111,25 @@ class Ranks(Crew):
         return network.to(own)
 
     def collect(self, network: Network) -> Network | None:
-        plain = self.lead("making room for the model", lambda _: network.blank(), lambda *_: None)
-        for name, own in network.model.named_parameters():
-            self._collect(own, plain.model.get_parameter(name) if plain else None)
-        return plain
+        weights, ids = network.weights(), network.ids()
+        for name, parameter in network.model.named_parameters():
+            if (cut := shard_of(parameter)) and not cut.is_replica:
+                weights[name] = self._joined(weights[name], cut)
+                if name in ids:
+                    ids[name] = self._joined(ids[name], cut)
+        return self.lead("putting the model together", lambda _: network.holding(weights, ids), lambda *_: None)
 
-    @torch.no_grad()
-    def _collect(self, own: Tensor, whole: Tensor | None) -> None:
-        if (cut := shard_of(own)) is None or cut.is_replica:
-            if whole is not None:
-                whole.copy_(own)
-            return
-        blocks = [cut.block_of(rank) for rank in range(self.size)]
-        sizes = [math.prod(block.shape) * self.leads for block in blocks]
+    def _joined(self, own: Tensor, cut: Shard) -> Tensor:
+        """Every rank's block of a table, or of its ids, on the leader."""
+        doing = "gathering the tables"
+        shapes = self._team.gather_objects(doing, own.shape)
+        sizes = [math.prod(shape) * self.leads for shape in shapes]
         sent, received = own.cpu().flatten(), torch.empty(sum(sizes), dtype=own.dtype)
-        self._team.exchange("gathering the tables", sent, self._only(0, len(sent)), received, sizes)()
-        if whole is not None:
-            for block, part in zip(blocks, received.split(sizes), strict=True):
-                block.of(whole).copy_(part.view(block.shape))
+        self._team.exchange(doing, sent, self._only(0, len(sent)), received, sizes)()
+        if not self.leads:
+            return own
+        blocks = received.split(sizes)
+        return torch.cat([blocks[rank].view(shapes[rank]) for rank in cut.ranks], cut.dimension or 0)
 
     def _only(self, rank: int, count: int) -> list[int]:
         return [count * (other == rank) for other in range(self.size)]

@@ -1,6 +1,7 @@
 """A trained model, and the parts of its folder that scoring needs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from holdall.app.metrics import Logits
 from holdall.data import Encoding, Examples
+from holdall.data.features import NumberFeature
 from holdall.errors import InputError
 from holdall.graph.model import Model
 from holdall.graph.signature import Array, Fields, Jagged
@@ -30,14 +32,25 @@ class TrainedModel:
     def __post_init__(self) -> None:
         graph, signature, features = self.model._graph, self.model._signature, self.encoding.features
         match signature.parameters, signature.result:
-            case Fields([(_, Array(dense)), (_, Jagged(weights=None, keys=keys))]), Array(logits) if keys:
+            case Fields([(_, Array(dense)), (_, Jagged(weights=None, keys=keys) as bags)]), Array(logits) if keys:
                 shapes = graph.inputs[dense].shape[1:], graph.outputs[logits].shape[1:]
                 fits = keys == (*features,) and shapes == ((self.encoding.dense_width,), (1,))
+                fits &= graph.inputs[bags.values].dtype == "int64"
             case _:
                 fits = False
-        rows = {(key, table.rows) for table in tables_of(graph) for key in table.keys}
-        if not fits or rows != {(key, feature.table_rows) for key, feature in features.items()}:
+        rows = {(key, table.rows if table.ids is None else None) for table in tables_of(graph) for key in table.keys}
+        wanted = {(key, each.table_rows if isinstance(each, NumberFeature) else None) for key, each in features.items()}
+        if not fits or rows != wanted:
             raise ValueError("its graph and its encoding do not fit each other; train it again")
+
+    @cached_property
+    def known_ids(self) -> dict[str, NDArray[np.int64]]:
+        """For each table of ids, the hashes that have a row, in rising order."""
+        return {key: table.ids for table in tables_of(self.model._graph) if table.ids is not None for key in table.keys}
+
+    def count_unseen(self, table: str, hashes: NDArray[np.int64]) -> int:
+        known = self.known_ids[table]
+        return int((known[np.searchsorted(known[:-1], hashes)] != hashes).sum()) if len(known) else len(hashes)
 
     def logits(self, examples: Examples) -> Logits:
         """[rows], for any number of rows, in bounded memory."""

@@ -56,12 +56,12 @@ class Scorer:
     def logits(self, progress: Progress) -> Iterator[tuple[Batch, Logits]]:
         for batch in self.source.batches(self._columns):
             encoded = self.encoding.encode(batch)
-            for feature, cells in zip(self.encoding.features.values(), encoded, strict=True):
+            for (table, feature), cells in zip(self.encoding.features.items(), encoded, strict=True):
                 if feature.kind == "number":
                     self._missing.add(feature.column, cells.missing, len(batch))
                     self._outside.add(feature.column, cells.outside, len(batch) - cells.missing)
                 else:
-                    self._unseen.add(feature.column, cells.unseen, len(cells.values) + cells.unseen)
+                    self._unseen.add(feature.column, self._model.count_unseen(table, cells.values), len(cells.values))
             self._rows += len(batch)
             logits = self._model.logits(Examples.join(encoded))
             if not np.isfinite(logits).all():

@@ -8,6 +8,7 @@ import numpy as np
 
 from holdall.app.metrics import Logits, Metrics, auc, base_logit, log_loss
 from holdall.data import Examples, TrainingData
+from holdall.data.features import MIN_COUNT
 
 # The held-out rows choose and calibrate the weights, so even noise gains a little on them. This many nats in all make
 # their labels 20 times likelier; more would also doubt weak models that are real.
@@ -41,12 +42,13 @@ def telltale_columns(data: TrainingData) -> list[str]:
     rows, training = len(data.labels), ~data.held_out
     labels, columns = data.labels[training], []
     for place, feature in enumerate(data.encoding.features.values()):
-        # Group the rows by the first table row of their bag. Empty bags are the last group.
+        # Group the rows by the first value in their bag. Empty bags and rare values are group 0.
         offsets = data.examples.offsets[place * rows : (place + 1) * rows + 1]
         filled = np.diff(offsets) > 0
-        groups = np.full(rows, feature.table_rows)
-        groups[filled] = data.examples.values[offsets[:-1][filled]]
-        positives, counts = (np.bincount(groups[training], w, feature.table_rows + 1) for w in (labels, None))
+        groups = np.zeros(rows, np.int64)
+        groups[filled] = 1 + np.unique_inverse(data.examples.values[offsets[:-1][filled]]).inverse_indices
+        groups[np.bincount(groups, training)[groups] < MIN_COUNT] = 0
+        positives, counts = (np.bincount(groups[training], w, groups.max() + 1) for w in (labels, None))
         rates = (positives + labels.mean()) / (counts + 1)  # a group that training never saw gets the base rate
         if auc(rates[groups[data.held_out]], data.labels[data.held_out]) >= SUSPICIOUS_AUC:
             columns.append(feature.column)

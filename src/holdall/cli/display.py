@@ -38,10 +38,10 @@ def show_columns(data: TrainingData) -> None:
     for decision in data.decisions:
         table.add_row(
             printable(decision.column),
-            " + ".join(feature.kind for feature in decision.features) or "left out",
-            " + ".join(f"{feature.table_rows:,}" for feature in decision.features),
+            " + ".join(fit.feature.kind for fit in decision.fits) or "left out",
+            " + ".join(f"{fit.table_rows:,}" for fit in decision.fits),
             printable(decision.reason),
-            style=None if decision.features else "dim",
+            style=None if decision.fits else "dim",
         )
     console().print(table)
     say(

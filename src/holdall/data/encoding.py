@@ -32,13 +32,9 @@ class Encoding:
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         """A JSON document, and the arrays that go with it."""
-        described, arrays = [], dict[str, NDArray[Any]]()
-        for table, feature in self.features.items():
-            described.append({"table": table, "column": feature.column, "kind": feature.kind})
-            if isinstance(feature, NumberFeature):
-                arrays[f"{table}.knots"] = feature.knots
-            else:
-                arrays[f"{table}.keys"] = feature.keys
+        features = self.features.items()
+        described = [{"table": table, "column": each.column, "kind": each.kind} for table, each in features]
+        arrays = {f"{table}.knots": each.knots for table, each in features if isinstance(each, NumberFeature)}
         return {"label": self.label, "hash": HASH, "features": described}, arrays
 
     @classmethod
@@ -51,6 +47,8 @@ class Encoding:
                 features = dict(_stored_feature(entry, arrays) for entry in described)
                 if len(features) < len(described):
                     raise ValueError("two features share a table")
+                if unused := arrays.keys() - {f"{table}.knots" for table in features}:
+                    raise ValueError(f"its encoding has {min(unused)}, which this holdall does not use; train it again")
                 return cls(label, features)
         raise ValueError("the encoding lacks its label, hash or features")
 
@@ -58,17 +56,17 @@ class Encoding:
 def _stored_feature(entry: Any, arrays: Mapping[str, NDArray[Any]]) -> tuple[str, Feature]:
     match entry:
         case {"table": str(table), "column": str(column), "kind": "number"}:
-            return table, NumberFeature(column, _increasing(arrays, f"{table}.knots", np.float64))
+            return table, NumberFeature(column, _increasing(arrays, f"{table}.knots"))
         case {"table": str(table), "column": str(column), "kind": "id" | "list" as kind}:
-            return table, IdFeature(kind, column, _increasing(arrays, f"{table}.keys", np.int64))
+            return table, IdFeature(kind, column)
     raise ValueError(f"this holdall does not know the feature {entry}")
 
 
-def _increasing(arrays: Mapping[str, NDArray[Any]], name: str, dtype: type[np.generic]) -> NDArray[Any]:
+def _increasing(arrays: Mapping[str, NDArray[Any]], name: str) -> NDArray[np.float64]:
     """A binary search over anything else would give wrong rows without failing."""
     array = arrays.get(name)
-    if array is None or array.dtype != dtype or array.ndim != 1 or len(array) == 0:
-        raise ValueError(f"{name} is missing, or is not a vector of {dtype.__name__}")
+    if array is None or array.dtype != np.float64 or array.ndim != 1 or len(array) == 0:
+        raise ValueError(f"{name} is missing, or is not a vector of float64")
     if not (np.isfinite(array).all() and (array[1:] > array[:-1]).all()):
         raise ValueError(f"{name} is not finite and increasing")
     return array

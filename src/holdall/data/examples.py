@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Encoded:
-    """What one feature makes of some rows: a bag of table rows each and, for a number, a dense input too."""
+    """What one feature makes of some rows: a bag of hashes each or, for a number, a table row and a dense input."""
 
-    values: NDArray[np.int32]  # [lengths.sum()]
+    values: NDArray[np.int64]  # [lengths.sum()]
     lengths: NDArray[np.int32]  # [rows]
     dense: NDArray[np.float32] | None = None  # [rows]
-    unseen: int = 0  # ids that were left out of their bags, having no row in the table
     missing: int = 0  # rows that have no number
     outside: int = 0  # numbers below or above all those of training
 
@@ -25,7 +24,7 @@ class Examples:
     """Rows of features. Bags are feature-major: that of feature f and row r is number `f * len(self) + r`."""
 
     dense: NDArray[np.float32]  # [rows, number features], or one column of zeros where there are none
-    values: NDArray[np.int32]  # [offsets[-1]]
+    values: NDArray[np.int64]  # [offsets[-1]]
     offsets: NDArray[np.int64]  # [features * rows + 1]
 
     @classmethod

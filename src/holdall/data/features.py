@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from holdall.data.cells import Ids, as_ids, as_lists, as_numbers
-from holdall.data.examples import Encoded, starts_of
+from holdall.data.examples import Encoded
 
 Kind = Literal["number", "id", "list"]
 
@@ -43,7 +43,7 @@ class NumberFeature:
         rows = np.where(missing, count, np.searchsorted(self.knots[:-1], numbers))
         dense = np.where(missing, 0.0, np.interp(numbers, self.knots, np.linspace(-1.0, 1.0, count)).clip(-1, 1))
         return Encoded(
-            rows.astype(np.int32),
+            rows,
             np.ones(len(numbers), np.int32),
             dense.astype(np.float32),
             missing=int(missing.sum()),
@@ -53,29 +53,16 @@ class NumberFeature:
 
 @dataclass(frozen=True)
 class IdFeature:
-    """An id, or a list of them. An id's table row is its hash's place in `keys`; any other id reads as zeros."""
+    """An id, or a list of them, as 64-bit hashes. It is the table's id map that gives them rows."""
 
     kind: Literal["id", "list"]
     column: str
-    keys: NDArray[np.int64]  # strictly increasing; at least one
-
-    @classmethod
-    def fit(cls, kind: Literal["id", "list"], column: str, hashes: NDArray[np.int64]) -> Self:
-        keys, counts = np.unique(hashes, return_counts=True)
-        return cls(kind, column, keys[counts >= MIN_COUNT])
-
-    @property
-    def table_rows(self) -> int:
-        return len(self.keys)
 
     def read(self, cells: pa.Array) -> Encoded:
         return self.encode(as_lists(cells) if self.kind == "list" else as_ids(cells))
 
     def encode(self, ids: Ids) -> Encoded:
-        rows = np.searchsorted(self.keys[:-1], ids.hashes)
-        known = self.keys[rows] == ids.hashes
-        lengths = known if self.kind == "id" else np.diff(starts_of(known)[starts_of(ids.lengths)])
-        return Encoded(rows[known].astype(np.int32), lengths.astype(np.int32), unseen=int((~known).sum()))
+        return Encoded(ids.hashes, ids.lengths)
 
 
 Feature = NumberFeature | IdFeature

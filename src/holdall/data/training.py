@@ -6,7 +6,7 @@ The file's text is never held whole.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from holdall.data.cells import Ids, as_ids, as_lists, as_numbers
 from holdall.data.encoding import Encoding
 from holdall.data.examples import Encoded, Examples
-from holdall.data.features import Feature, IdFeature, Kind, NumberFeature
+from holdall.data.features import MIN_COUNT, Feature, IdFeature, Kind, NumberFeature
 from holdall.data.kinds import Guess, guess
 from holdall.data.labels import LabelReader, require_both_classes
 from holdall.data.source import Source
@@ -28,22 +28,29 @@ HELD_OUT_ROWS = (1_000, 100_000)  # a tenth of the rows, but: fewer judge poorly
 PARSERS: dict[Kind, Callable[[pa.Array], Any]] = {"number": as_numbers, "id": as_ids, "list": as_lists}
 
 
+class Fit(NamedTuple):
+    feature: Feature
+    distinct: int  # values that its table may be asked for in training
+    table_rows: int  # those of them that are common enough for a row
+
+
 @dataclass(frozen=True)
 class Decision:
-    """What became of a column, and why. It is left out if it has no features."""
+    """What became of a column, and why. It is left out if it has no fits."""
 
     column: str
-    features: tuple[Feature, ...]
+    fits: tuple[Fit, ...]
     reason: str
 
 
 @dataclass(frozen=True)
 class TrainingData:
     encoding: Encoding
+    distinct: dict[str, int]  # of each table's `Fit`
     decisions: list[Decision]
     examples: Examples
     labels: NDArray[np.bool_]  # [rows]
-    held_out: NDArray[np.bool_]  # [rows]; no knot or key comes from these rows
+    held_out: NDArray[np.bool_]  # [rows]; no knot or table row comes from these rows
 
 
 class _Useless(Exception):
@@ -62,26 +69,27 @@ def prepare(source: Source, label: str, *, drop: Sequence[str], seed: int, progr
     decisions, encoded = [], []
     for place, name in enumerate(names):
         progress("Encoding", place / len(names))
-        features, reason = [], guesses[name].reason
+        fits, reason = [], guesses[name].reason
         try:
             for kind in guesses[name].kinds:
-                feature, cells = _fit(name, kind, parsed.pop((name, kind)), ~held_out)
-                features.append(feature)
+                fit, cells = _fit(name, kind, parsed.pop((name, kind)), ~held_out)
+                fits.append(fit)
                 encoded.append(cells)
         except _Useless as why:
-            reason = reason if features else str(why)
+            reason = reason if fits else str(why)
         if hint := guesses[name].hint:
             reason = f"{reason}; {hint}"
-        decisions.append(Decision(name, tuple(features), reason))
+        decisions.append(Decision(name, tuple(fits), reason))
     if not encoded:
         reasons = "; ".join(f"{decision.column!r}: {decision.reason}" for decision in decisions[:5])
         raise InputError(f"{source.path} has no column to learn from ({reasons or 'only the label is left'})")
 
     # Tables are numbered because a column's name may hold anything, and a state_dict key may not.
-    fitted = (feature for decision in decisions for feature in decision.features)
-    encoding = Encoding(label, {f"t{place}": feature for place, feature in enumerate(fitted)})
+    tables = {f"t{place}": fit for place, fit in enumerate(fit for each in decisions for fit in each.fits)}
+    encoding = Encoding(label, {table: fit.feature for table, fit in tables.items()})
+    distinct = {table: fit.distinct for table, fit in tables.items()}
     decisions += [Decision(name, (), "named in --drop") for name in dict.fromkeys(drop)]
-    return TrainingData(encoding, decisions, Examples.join(encoded), labels, held_out)
+    return TrainingData(encoding, distinct, decisions, Examples.join(encoded), labels, held_out)
 
 
 def hold_out(labels: NDArray[np.bool_], random: np.random.Generator) -> NDArray[np.bool_]:
@@ -136,7 +144,7 @@ def _parse(
     return parsed
 
 
-def _fit(name: str, kind: Kind, pieces: list[Any], training: NDArray[np.bool_]) -> tuple[Feature, Encoded]:
+def _fit(name: str, kind: Kind, pieces: list[Any], training: NDArray[np.bool_]) -> tuple[Fit, Encoded]:
     """Fit a feature to the training rows, and encode all rows with it."""
     if kind == "number":
         numbers = np.concatenate(pieces)
@@ -145,12 +153,12 @@ def _fit(name: str, kind: Kind, pieces: list[Any], training: NDArray[np.bool_]) 
             raise _Useless("the same in every row" if len(number.knots) else "hardly any values")
         if (numbers == numbers[0] + np.arange(len(numbers))).all():
             raise _Useless("counts the rows")
-        return number, number.encode(numbers)
+        return Fit(number, number.table_rows, number.table_rows), number.encode(numbers)
 
     ids = Ids(np.concatenate([ids.hashes for ids in pieces]), np.concatenate([ids.lengths for ids in pieces]))
     if (ids.hashes == ids.hashes[:1]).all() and (ids.lengths == ids.lengths[0]).all():
         raise _Useless("the same in every row")
-    feature = IdFeature.fit(kind, name, ids.hashes[np.repeat(training, ids.lengths)])
-    if feature.table_rows == 0:
+    counts = np.unique_counts(ids.hashes[np.repeat(training, ids.lengths)]).counts
+    if not (common := int((counts >= MIN_COUNT).sum())):
         raise _Useless("no value occurs twice")
-    return feature, feature.encode(ids)
+    return Fit(feature := IdFeature(kind, name), len(counts), common), feature.encode(ids)
