@@ -86,8 +86,9 @@ def test_a_plain_table_beside_the_maps_still_names_a_bad_id(pair):
 def test_its_tables_list_their_ids(pair):
     tables = {table.name: table for table in tables_of(pair[0]._graph)}
     both = sorted({*KNOWN, *range(5)})
-    found = {name: None if table.ids is None else table.ids.tolist() for name, table in tables.items()}
-    assert found == dict(shared=both, filed=both, history=sorted(KNOWN), empty=[], plain=None, unmapped=None)
+    found = {name: table.ids.tolist() for name, table in tables.items() if table.ids is not None}
+    assert found == {"shared": both, "filed": both, "history": sorted(KNOWN), "empty": []}
+    assert tables.keys() - found.keys() == {"plain", "unmapped"}
     assert (tables["shared"].keys, tables["shared"].rows) == (("user", "small"), len(both))
 
 
@@ -142,3 +143,12 @@ def test_the_backend_sees_the_map_grow():
         model.train()(jagged(a=[known]))
         model.eval()
         assert_matches(compiled, lambda ids: model(ids).values() * 2, ids)
+
+
+def test_a_function_leaves_the_maps_that_it_calls_as_they_are():
+    tables = holdall.EmbeddingBagCollection([config("a", **MAPPED)])
+    tables(jagged(a=[KNOWN]))
+    compiled = holdall.compile(lambda ids: tables(ids).values(), jagged(a=[UNSEEN, KNOWN]))
+    assert tables.id_map_stats()["a"].size == len(KNOWN)
+    assert tables.embedding_bags["a"].training
+    assert_matches(compiled, lambda ids: tables.eval()(ids).values(), jagged(a=[KNOWN[:3], UNSEEN, KNOWN[3:]]))

@@ -11,6 +11,7 @@ from holdall.graph.model import Model
 from holdall.graph.passes import optimize
 from holdall.graph.signature import Array, Fields, Items, Signature
 from holdall.kernels import terms
+from holdall.kernels.rows import ABSENT
 
 BATCH, LENGTH = sizes.symbol("batch"), sizes.symbol("length")
 
@@ -103,6 +104,15 @@ def _pooled(feature, table, ids, offsets, scales=None):
         kept = [at for at in range(start, stop) if 0 <= ids[at] < len(table) and ids[at] != feature.padding]
         if kept:
             out[bag] = getattr(table[ids[kept]] * (1 if scales is None else scales[kept, None]), feature.pooling)(0)
+            out[bag] *= len(kept) / (stop - start) if (feature.pooling, feature.padding) == ("mean", ABSENT) else 1
+    return out
+
+
+def _searched(op, xs):
+    out = xs[0].astype(np.int64)
+    for _, keys, rows, offsets in op.grouped(xs):
+        known, own = dict(zip(keys.tolist(), rows, strict=True)), slice(*offsets[[0, -1]].clip(0))
+        out[own] = [known.get(id, -1) for id in xs[0][own].tolist()]
     return out
 
 
@@ -132,6 +142,8 @@ def _results(op, xs, shape, size):
             return xs[0].take(xs[1], axis)
         case ops.MatMul(epilogue):
             return _term(epilogue, [xs[0] @ xs[1], *xs[2:]])
+        case ops.Search():
+            return _searched(op, xs)
         case ops.Lookup():
             return [_pooled(feature, *group) for feature, group in op.grouped(xs)]
         case ops.CheckOffsets() | ops.Require():

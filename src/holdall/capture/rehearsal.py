@@ -39,12 +39,22 @@ def restoring(model: Callable[..., Any]) -> Iterator[None]:
 @contextmanager
 def frozen(model: Callable[..., Any]) -> Iterator[None]:
     """Its id maps take no new ids meanwhile, and its tables on disk that have none get all their rows."""
-    with restoring(model):
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            if isinstance(module, Table) and module._directory:
-                module.training = False
-                module._directory.use_all(weights_of([module])[0])
+    thread = threading.get_ident()
+
+    def freeze(module: object, _: object = None) -> None:  # a function shows its modules only as it calls them
+        for table, _ in _on_demand(module) if threading.get_ident() == thread else ():
+            table.training = False
+
+    with restoring(model), nn.modules.module.register_module_forward_pre_hook(freeze):
+        freeze(owner := getattr(model, "__self__", model))
+        for table, directory in _on_demand(owner):
+            directory.use_all(weights_of([table])[0])
         yield
+
+
+def _on_demand(model: object) -> list[tuple[Table, Any]]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [(each, each._directory) for each in modules if isinstance(each, Table) and each._directory]
 
 
 def warn_if_unlike(compiled: Callable[..., Any], model: Callable[..., Any], call: Call, tolerance: float) -> None:

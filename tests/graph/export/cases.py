@@ -16,7 +16,7 @@ from holdall.graph.passes import optimize
 from holdall.graph.signature import Condition, Derived, Fields, Keyed
 from holdall.graph.sizes import symbol
 from holdall.kernels import terms
-from holdall.kernels.rows import FORMATS
+from holdall.kernels.rows import ABSENT, FORMATS
 from tests.graph.graphs import BATCH, given, graph_of, layer, model_of, random_inputs, signature_of, weights
 from tests.models.zoo import ZOO
 
@@ -171,6 +171,25 @@ def _lookups():
     return Case(model_of(graph), calls)
 
 
+def _searches():
+    """Maps of several sizes, with a key between them that has none. Some of their rows are outside the table."""
+    ids, offsets = given("ids", COUNT, dtype="int64"), given("offsets", BATCH * 5 + 1, dtype="int32")
+    edges, random = _edges("int64"), np.random.default_rng(0)
+    every = np.unique([*edges, *np.arange(-150, 150) << 32, 2**53 + 1])
+    by_key, maps = [ops.Slice(0, BATCH * key, BATCH + 1)(offsets) for key in range(5)], []
+    for key, known in {0: every, 1: every[-1:], 3: every[[0, -1]], 4: np.unique(edges)[1:-2]}.items():
+        rows = random.integers(ROWS + 2, size=len(known), dtype=np.int32)
+        maps += [constant("keys", known), constant("rows", rows), by_key[key]]
+    found = ops.Search((*"abde",))(ids, *maps)
+    features = [ops.Feature("a", "a", "fp32", 3, pooling, padding=ABSENT) for pooling in ("sum", "mean", "max")]
+    pooled = Node(ops.Lookup((*features,)), [weights(ROWS, 3), found, by_key[0]] * 3).outputs
+    calls, choices = [], np.array([*every, *np.repeat([*edges, 2**53, 2**32 + 1], 20)])
+    for batch in (0, 1, 90):
+        picks, starts = bags(batch, 5, 0, len(choices))
+        calls.append([choices[picks], starts.astype(np.int32)])
+    return Case(model_of(graph_of([ids, offsets], found, *pooled)), calls)
+
+
 @cache
 def guarded():
     """Each of its inputs can be wrong. Its sizes are derived in every way."""
@@ -257,6 +276,7 @@ _BUILDERS = {
     "folds": (_folds,),
     "views": (_views,),
     "lookups": (_lookups,),
+    "searches": (_searches,),
     "fp32 layers": (_layers, "fp32", 1e-5),
     "fp16 layers": (_layers, "fp16", 1e-5),
     "int8 layers": (_layers, "int8", 1e-4),  # whose inputs are rounded to 16 bits, unless by ONNX

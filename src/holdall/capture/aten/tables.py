@@ -80,9 +80,9 @@ def lookup(
     for read, place in zip(plan.features, plan.key_numbers, strict=True):
         number, table = read.table, tables[read.table]
         quantized = recipe.formats[number] if recipe.formats else None
-        layout = (quantized, recipe.widths[number]) if quantized else _layout(table)
-        settings = read.reduction, bool(weights), read.left_out, recipe.skip_bad_ids
-        feature = Feature(recipe.tables[number], names[place], *layout, *settings)
+        format, width = (quantized, recipe.widths[number]) if quantized else _layout(table)
+        settings = bool(weights), read.left_out, recipe.skip_bad_ids
+        feature = Feature(recipe.tables[number], names[place], format, width, read.reduction, *settings)
         parts.append(Lookup((feature,))(table.rows, ids, by_key[place], *weights))
     if bags_per_key is None:
         return [joined(parts, 1)]

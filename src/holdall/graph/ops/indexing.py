@@ -76,7 +76,7 @@ class Search(Op):
             for _, keys, rows, offsets in self.grouped(node.inputs)
         ]
         cycles = search.STEP_CYCLES * max(each.keys.shape[0] for each in stretches).bit_length()
-        to.reserve(search.scratch_bytes(len(stretches)))
+        to.reserve(len(stretches) * search.Slot.itemsize)
         to.run(search.search, ids.shape[0] * cycles * 16, ids, stretches, out, cycles)
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ def unwrapped(indices: Wire, size: Wire) -> Wire:
 def search(ids: Wire, stretches: Sequence[tuple[int, Wire, Wire, Wire]]) -> Wire:
     """Each stretch is a count of keys, the keys, their rows, and offsets. Ids are only compared, which is exact."""
     net, ids = ids.net, ids.to("int64")
-    positions = net.node("Range", *map(net.scalar, (0, ids.size(0), 1)))
+    positions = net.node("Range", net.literal(0), ids.size(0), net.literal(1))
     places, found = [], []
     for size, keys, rows, offsets in stretches:
         start, stop = (offsets.op("Gather", net.literal(place)).to("int64") for place in (0, -1))
