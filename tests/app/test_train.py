@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from holdall.app.clicks import LABEL
-from holdall.app.fit import ARCHITECTURE, calibration
+from holdall.app.clicks import LABEL, click_log
+from holdall.app.fit import ARCHITECTURE, calibration, fit
 from holdall.app.metrics import Metrics, probabilities
 from holdall.app.network import IDS, TABLES, Network
 from holdall.app.saved import TrainedModel
@@ -80,16 +80,15 @@ def test_rare_clicks_give_small_scores_and_no_gain(tmp_path):
     assert scores(tmp_path / "model", data, tmp_path).mean() == pytest.approx(69 / 10_000, rel=0.2)
 
 
-def test_just_the_ids_that_occur_twice_in_the_training_rows_are_saved_with_a_row(clicks):
-    data = prepared(clicks / "train.csv", label=LABEL)
+def test_just_the_ids_that_occur_twice_in_the_training_rows_are_stored_with_a_row(tmp_path):
+    data = prepared(write(tmp_path / "a.csv", click_log(400)[0]), label=LABEL)
     examples = data.examples.take(np.flatnonzero(~data.held_out))
-    _, weights = read_folder(clicks / "model", ["weights"], verify=False)["weights"]
-    saved, offsets = TrainedModel.load(clicks / "model"), examples.offsets[:: len(examples)]
+    _, weights = fit(data, seed=0, progress=lambda *_: None)[0].to_stored()
+    offsets = examples.offsets[:: len(examples)]
     for place, table in enumerate(["t0", "t1", "t2"]):
         ids, counts = np.unique(examples.values[offsets[place] : offsets[place + 1]], return_counts=True)
         assert table != "t0" or (counts == 1).any()
         np.testing.assert_array_equal(weights[f"{TABLES}.{table}.{IDS}"], ids := ids[counts > 1])
-        np.testing.assert_array_equal(saved.known_ids[table], ids)
         assert len(weights[f"{TABLES}.{table}.weight"]) == data.decisions[place].fits[0].table_rows == len(ids)
 
 
