@@ -21,7 +21,7 @@ from holdall.nn.configured import Configured, TableSet
 from holdall.nn.on_demand.table import directory_for
 from holdall.nn.plan import FLOAT_DTYPES
 from holdall.nn.shard import Shard, shard_of
-from holdall.nn.storage import allocate
+from holdall.nn.storage import allocate, zeros
 from holdall.nn.table import Table
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -170,7 +170,7 @@ def _cut(table: Table, shard: Shard, team: Team) -> None:
     table._anchor, weight.grad = None, None
     if directory := table._directory:  # which is empty
         seed = team.agree("seeding a table", directory.seed)
-        weight.data = allocate(shard.block.shape, weight.dtype, team.device)
+        weight.data = zeros(shard.block.shape, weight.dtype, team.device)
         table._directory = directory_for(directory.config, weight.dtype, shard)
         table._directory.clear(weight, seed)
     else:

@@ -17,7 +17,7 @@ from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.lookup import lookup
 from holdall.nn.plan import FLOAT_DTYPES, Batch, Feature, Recipe
 from holdall.nn.shard import origin
-from holdall.nn.storage import CPU, allocate, fill_uniformly
+from holdall.nn.storage import CPU, allocate, fill_uniformly, zeros
 from holdall.nn.table import Table, weights_of
 from holdall.nn.tracing import is_exporting
 
@@ -86,11 +86,8 @@ class Configured(Table):
         if self._is_on_demand:
             self._directory = _on_demand().directory_for(self.config, old.dtype, shard)
         store = self._directory and self._directory.store
-        memory = (
-            store.weights.tensor.detach()
-            if store
-            else allocate(shard.block.shape if shard else old.shape, old.dtype, device)
-        )
+        make, shape = zeros if self._directory else allocate, shard.block.shape if shard else old.shape
+        memory = store.weights.tensor.detach() if store else make(shape, old.dtype, device)
         self._anchor = None  # torch will not swap a tensor that a graph refers to
         torch.utils.swap_tensors(old, nn.Parameter(memory, old.requires_grad))
         self._adopt_weight()

@@ -1,10 +1,12 @@
 """A table's memory: allocating it, filling it, and handing it to a kernel."""
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.types import Device
@@ -17,7 +19,7 @@ from holdall.nn.devices import backend
 CPU = torch.device("cpu")
 ROW_FORMATS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 
-_HUGE_PAGE = 2 * 2**20
+_HUGE_PAGE, _CACHE_LINE = 2 * 2**20, 64
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: Device) -> Tensor:
@@ -28,6 +30,14 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: Device) -> Tensor
         start, size = ctypes.c_void_p(tensor.data_ptr() + slack), ctypes.c_size_t(tensor.nbytes - slack)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # only advice: a refusal changes nothing
     return tensor
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the CPU, its pages take no memory until they are written. NumPy asks for huge ones."""
+    if device.type != "cpu" or not (size := math.prod(shape) * dtype.itemsize):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    return torch.frombuffer(memory[-memory.ctypes.data % _CACHE_LINE :][:size], dtype=dtype).view(*shape).detach()
 
 
 def address(tensor: Tensor, kind: str, name: str | None = None) -> int:

@@ -123,7 +123,7 @@ class Directory:
             if wipes and self.store:
                 self.store.weights.wipe()
             elif wipes:
-                weight.detach().zero_()
+                weight.detach()[: len(self.map or ())].zero_()
             yield
             if self.store:
                 self.store.is_spoilt = False
@@ -163,7 +163,7 @@ class Directory:
             except BaseException:
                 np.bitwise_and.at(self._used, fresh >> 3, ~(1 << (fresh & 7)).astype(np.uint8))
                 raise
-            blank = fresh[~_nonzero(weight, fresh)]
+            blank = fresh[~self.store.weights.nonzero(fresh)]
             self.begin(weight, blank, blank + self.first_row)
             self.note_fresh(fresh)
 
@@ -191,13 +191,12 @@ class Directory:
 
     def _adopt_written_rows(self) -> None:
         assert self.store
-        weight = self.store.weights.tensor
-        step = BLOCK_BYTES // (weight.shape[1] * weight.itemsize) + 1
+        step = BLOCK_BYTES // (4 * self.config.embedding_dim) + 1
         for extent in self.store.weights.written():
             for start in extent[::step]:
                 rows = np.arange(start, min(start + step, extent.stop))
                 rows = rows[self._used[rows >> 3] >> (rows & 7) & 1 == 0]
-                self.note_fresh(self._claim(rows[_nonzero(weight, rows)]))
+                self.note_fresh(self._claim(rows[self.store.weights.nonzero(rows)]))
 
     def _stream(self) -> noise.Stream:
         return noise.stream(self.seed, self.config.name, step=0)
@@ -303,10 +302,6 @@ def bits_for(rows: Numbers | slice, count: int) -> NDArray[np.uint8]:
 
 def _contents(index: Index) -> row_map.Contents:
     return row_map.Contents(*(index[f"id_map.{name}"] for name in row_map.Contents._fields))
-
-
-def _nonzero(weight: Tensor, rows: Numbers) -> NDArray[np.bool_]:
-    return np.asarray(weight.detach().view(torch.uint8).numpy()[rows].any(1))
 
 
 _open = WeakSet[Directory]()

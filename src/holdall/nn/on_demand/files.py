@@ -38,6 +38,7 @@ class MappedFile:
         self._memory.madvise(mmap.MADV_RANDOM)  # reading ahead would fetch the rows of other ids
         self._reserved = np.zeros(self._size // CHUNK + 1, np.bool_)
         self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)[: self._size].view(dtype).view(shape)
+        self._bytes = np.frombuffer(self._memory, np.uint8, self._size).reshape(shape[0], self._row_bytes)
 
     def reserve(self, rows: Numbers | range) -> None:
         for first, last in self._stretches(rows, CHUNK, skipped=self._reserved):
@@ -52,6 +53,10 @@ class MappedFile:
         if not all(map(self._is_resident, rows[:: len(rows) // SAMPLE + 1].tolist())):
             for first, last in self._stretches(rows, mmap.PAGESIZE):
                 self._memory.madvise(mmap.MADV_WILLNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
+
+    def nonzero(self, rows: Numbers) -> NDArray[np.bool_]:
+        """With no torch operator: a finalizer may call it while a tracer is at work."""
+        return np.asarray(self._bytes[rows].any(1))
 
     def written(self) -> Iterator[range]:
         """Rows that may not be zero."""
