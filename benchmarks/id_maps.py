@@ -91,7 +91,7 @@ def against_plain(workload, arguments):
 def against_torchrec(workload, arguments):
     """Its sorted zero-collision hash with LRU eviction, over its fused tables.
 
-    Once all the ids have rows, its maps are put in eval mode, which spares it all the noting and sorting of ids.
+    In training it notes ids, and admits them once in a rotation, which a median leaves out. Frozen, it only searches.
     """
     import torchrec
     from torchrec.modules import mc_modules as theirs
@@ -117,9 +117,19 @@ def against_torchrec(workload, arguments):
     collisions.eval()
     for batch in batches[:: ROTATION - 1]:
         assert len(collisions(batch)["t0"].values().unique()) == len(batch["t0"].values().unique())
-    ours = rotating(built(workload, id_map=holdall.IdMap())[1], raw(workload))
-    timings = race({"ours": ours, "theirs": step}, ROTATION, arguments.turns)
-    return *map(shown, timings.values()), f"{timings['ours'].speedup_over(timings['theirs']):.1f}×"
+
+    def in_mode(training):
+        def side(number):
+            if collisions.training != training:
+                collisions.train(training)
+            step(number)
+
+        return side
+
+    own = rotating(built(workload, id_map=holdall.IdMap())[1], raw(workload))
+    timings = race({"ours": own, "training": in_mode(True), "frozen": in_mode(False)}, ROTATION, arguments.turns)
+    ours = timings.pop("ours")
+    return shown(ours), *(f"{shown(each)}, {ours.speedup_over(each):.1f}×" for each in timings.values())
 
 
 def on_disk(workload, arguments):
@@ -152,7 +162,7 @@ def drop_pages(directory):
 
 PARTS = {
     "plain": (against_plain, ["No map", "Known ids", "With new ids", "Full", "Evicted"]),
-    "torchrec": (against_torchrec, ["holdall", "TorchRec", "Ratio"]),
+    "torchrec": (against_torchrec, ["holdall", "TorchRec", "TorchRec with frozen maps"]),
     "disk": (on_disk, ["In memory", "On disk, warm", "Pages dropped"]),
 }
 
