@@ -36,6 +36,7 @@ MAKERS = [
     *(partial(getattr(holdall.optim, name), **settings) for name, settings in OPTIMIZERS.items()),
     partial(holdall.optim.PartialRowWiseLamb, **OPTIMIZERS["Lamb"], max_norm=0.5),
     partial(holdall.optim.SGD, lr=0.1, weight_decay=0.1, in_backward=True),
+    partial(ADAGRAD, weight_decay=0.1),
     partial(torch.optim.Adam, lr=0.1, eps=1e-2),
 ]
 

@@ -54,6 +54,9 @@ class Backend(Protocol):
     def distinct_rows(self, gradient: "RowGradient") -> tuple[Tensor, Tensor]:
         """The rows that were looked up, in rising order, and the gradient of each."""
 
+    def row_squares(self, gradient: "RowGradient") -> tuple[Tensor, Tensor]:
+        """Likewise, but with one column: the sum of the squares of each row's gradient."""
+
     def prepare(self, updates: Sequence["Update"]) -> Callable[[], None]:
         """Do all that can fail, and give the function that writes the tables. They must not overlap."""
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from holdall.errors import InputError
 from holdall.kernels.formula import Expr, evaluate, walk
 from holdall.kernels.rules import Rule, assign
+from holdall.nn.devices import backend
 from holdall.nn.row_gradient import Share, Update
 from holdall.nn.shard import Peers
 from holdall.optim.dense import ON_TENSORS
@@ -35,16 +36,20 @@ class Rows:
         assert step.shard is not None
         self.step, self.shard, self.rule, self._update = step, step.shard, step.settings.trace, update
         self._settled = step.settings.settled
-        self.numbers, sums = update.gradient.distinct_rows()
         self._state = {
             variable: tensor if tensor.dim() == 2 else tensor[:, None]
             for variable, tensor in zip(self.rule.state, step.variables, strict=True)
             if self._settled is None or tensor.dim() == 1
         }
         wanted = [variable.new for variable in self._state] + [self.rule.new_weight] * (self._settled is None)
+        # Most often they need the gradient just for the sum of its squares, and one column can stand for those.
+        gradient, kernels = self.rule.gradient, backend(update.gradient.device)
+        squares = [node for node in walk(wanted) if node.op == "mul" and node.children == [gradient, gradient]]
+        whole = self._settled is None or gradient in walk(wanted, known=squares)
+        self.numbers, sums = (kernels.distinct_rows if whole else kernels.row_squares)(update.gradient)
         stored = {self.rule.weight: step.parameter, **{variable.old: each for variable, each in self._state.items()}}
         self.known: dict[Expr, Tensor | float] = {
-            self.rule.gradient: sums,
+            **dict.fromkeys([gradient] if whole else squares, sums),
             **dict(zip(self.rule.constants, step.settings.constants, strict=True)),
             **{node: stored[node].index_select(0, self.numbers).float() for node in walk(wanted) if node in stored},
         }

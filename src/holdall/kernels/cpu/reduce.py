@@ -21,6 +21,17 @@ def list_rows(k: Builder, width: int, listing: Listing, workspace: Workspace, co
         listing.rows[first + number] = rows.sum_gradient(number, into=gradients[first + number])
 
 
+@generated
+def list_squares(k: Builder, width: int, listing: Listing, workspace: Workspace, count: Value, part: Value) -> None:
+    """As `list_rows`, but each row's gradient is one number: the sum of its squares."""
+    rows, first = DistinctRows(k, workspace, count, width), listing.address_of("count").fetch_add(count)
+    with k.loop(count) as number:
+        listing.rows[first + number], total = rows.sum_gradient(number, into=rows.scratch), RowSum(k, width)
+        for span in spans(k, width):
+            total.add(rows.scratch[span] * rows.scratch[span])
+        listing.gradients[first + number] = total.total()
+
+
 class Squares(Record):
     sums = AddressOf(f64)  # one for each part; in f64, a sum is finite exactly if all its elements are
 

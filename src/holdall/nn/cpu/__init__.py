@@ -3,7 +3,7 @@
 import torch
 
 from holdall.codegen import share_openmp
-from holdall.nn.cpu.gradients import distinct_rows, keep_gradient, norms, prepare
+from holdall.nn.cpu.gradients import distinct_rows, keep_gradient, norms, prepare, row_squares
 from holdall.nn.cpu.lookup import forward, sample_weight_gradient
 from holdall.nn.cpu.memory import copy, empty
 from holdall.nn.cpu.tables import fill_uniformly, quantize
@@ -18,6 +18,7 @@ __all__ = [
     "norms",
     "prepare",
     "quantize",
+    "row_squares",
     "sample_weight_gradient",
 ]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from holdall.codegen import Compiled
+from holdall.codegen import Compiled, Generated
 from holdall.kernels.cpu import grouping, reduce, update
 from holdall.kernels.cpu.matrix import CACHE_LINE, lines
 from holdall.nn.cpu.memory import copy, empty
@@ -47,10 +47,18 @@ def norms(gradients: Sequence[RowGradient]) -> Tensor:
 
 
 def distinct_rows(gradient: RowGradient) -> tuple[Tensor, Tensor]:
+    return _listed(gradient, reduce.list_rows, gradient.width)
+
+
+def row_squares(gradient: RowGradient) -> tuple[Tensor, Tensor]:
+    return _listed(gradient, reduce.list_squares, 1)
+
+
+def _listed(gradient: RowGradient, kernel: Generated[int], columns: int) -> tuple[Tensor, Tensor]:
     most = min(gradient.rows, sum(share.id_count for share in gradient.shares))
-    rows, sums = empty([most], torch.int64), empty([most, gradient.width], torch.float32)
+    rows, sums = empty([most], torch.int64), empty([most, columns], torch.float32)
     listing = reduce.Listing.new(rows.data_ptr(), sums.data_ptr())
-    _group([gradient]).run([(reduce.list_rows.compiled(gradient.width), listing)])
+    _group([gradient]).run([(kernel.compiled(gradient.width), listing)])
     order = torch.from_numpy(rows.numpy()[: listing.count].argsort())  # several times as fast as torch's
     return rows.index_select(0, order), sums.index_select(0, order)
 

@@ -54,6 +54,11 @@ def distinct_rows(gradient: RowGradient) -> tuple[Tensor, Tensor]:
         return numbers, sums
 
 
+def row_squares(gradient: RowGradient) -> tuple[Tensor, Tensor]:
+    numbers, sums = distinct_rows(gradient)
+    return numbers, sums.square().sum(1, keepdim=True)
+
+
 def prepare(updates: Sequence[Update]) -> Callable[[], None]:
     device = updates[0].table.device
     records, finishes, numbers, places = [], [], array("f"), dict[int, int]()
