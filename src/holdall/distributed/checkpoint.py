@@ -22,6 +22,7 @@ from holdall.distributed.sharding import replicas_of
 from holdall.distributed.team import on_rank
 from holdall.errors import InputError
 from holdall.nn.configured import Configured
+from holdall.nn.quantized import Quantized
 from holdall.nn.shard import shard_of
 from holdall.nn.table import directory_of
 
@@ -49,6 +50,8 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
         if tensor.is_meta or tensor.layout != torch.strided:
             raise InputError(f"cannot save {key}, which is on the meta device or is sparse")
+        if parameter in listings and tensor.shape[:1] not in ((), parameter.shape[:1]):
+            raise InputError(f"{key} is not a number for each element, row or table, so it cannot follow an id")
         if parameter in listings and tensor.dim():
             listed[key] = listings[parameter].rows_of(tensor)
         else:
@@ -94,6 +97,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             return
         if directory := directory_of(parameter):  # a table on disk, which gets all the rows of one that was in memory
             directory.reserve(tensor, range(directory.rows))
+            directory.store.will_change()  # type: ignore[union-attr]
         tensors[key] = _whole(key, tensor, parameter)
 
     with job.together():
@@ -151,7 +155,12 @@ class _Job:
 
     def tables(self) -> dict[str, Configured]:
         """Those that train, by the prefix of their keys in a checkpoint."""
-        modules = self.model.named_modules()
+        modules = [*self.model.named_modules()]
+        for path, each in modules:
+            if isinstance(each, Quantized) and each._directory:
+                raise InputError(
+                    f"table {path!r} is quantized and has an id map: use its state_dict, or holdall.compile"
+                )
         return {
             f"model/{path}.": each
             for path, each in modules

@@ -138,6 +138,8 @@ class Selection:
             with directory.replacing(table.weight):
                 directory.restore(self._index)
                 self._copy(directory.reserve)
+                for rows in directory.rows_in_use() if len(self._copies) == 1 else ():
+                    directory.note_fresh(rows)  # any state that an optimizer has is that of other rows
         torch.autograd.graph.increment_version(table.weight)
 
     def _copy(self, reserve: Callable[[Tensor, Numbers], None]) -> None:

@@ -76,7 +76,7 @@ class Configured(Table):
 
     def _learns(self) -> bool:
         """Whether a lookup may add ids."""
-        return self.training and self._directory is not None
+        return self.training and self._directory is not None and weights_of([self])[0].requires_grad
 
     def _furnish(self, device: torch.device) -> None:
         """Give a table on `meta` its memory or its files, for just its block if it is sharded."""

@@ -91,9 +91,6 @@ class Quantized(Standalone):
         self._output_dtype = fn(rows.new_empty(0, dtype=self._output_dtype)).dtype
         return super()._apply(lambda x: fn(x.view(torch.uint8)).view(x.dtype) if x is rows else fn(x), recurse)
 
-    def _learns(self) -> bool:
-        return False
-
     def _ensure_anchor(self) -> None:
         """No gradient is to come."""
 

@@ -39,6 +39,8 @@ class Table(nn.Module):
         if self._shard is not None or (self._directory and self._directory.store):
             kind = "sharded" if self._shard else "OnDisk"
             raise InputError(f"table {self.table_name!r} is {kind}, so its weight cannot be replaced: copy into it")
+        if param is not None and hasattr(param, _MARK) and directory_of(param) is not self._directory:
+            raise InputError(f"table {self.table_name!r} cannot be tied to another where one of them has an id map")
         super().register_parameter(name, param)
         self._adopt_weight()
 
@@ -113,7 +115,7 @@ def renew_state(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if directory := directory_of(parameter):
-                directory.renew(optimizer.state.get(parameter, {}).values(), group.get("initial_accumulator_value", 0))
+                directory.renew(optimizer.state.get(parameter, {}), group)
 
 
 def require_whole(model: nn.Module, done: str) -> None:

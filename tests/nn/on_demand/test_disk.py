@@ -1,5 +1,6 @@
 import copy
 import errno
+import gc
 import mmap
 import os
 import subprocess
@@ -98,6 +99,31 @@ def test_its_folder_opens_again_with_the_same_rows(tmp_path, id_map):
     with pytest.raises(HoldallError, match="lacks"):
         collection(tmp_path, id_map=None if id_map else IdMap())
     assert_same(everything(collection(tmp_path, seed=1, id_map=id_map)), everything(whole))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "message"),
+    [
+        ("rows", lambda content: content[:99], "has 99 bytes of rows"),
+        ("rows", lambda content: b"", "has 0 bytes of rows"),
+        ("index", lambda content: content.replace(b"\x77\x66\x55", b"\x76\x66\x55"), "cannot be trusted"),
+        ("index", lambda content: content[:9], "cannot be trusted"),
+    ],
+)
+def test_damaged_files_are_refused_every_time(tmp_path, suffix, change, message):
+    look_up(collection(tmp_path, id_map=IdMap()), 1, 0x556677)
+    gc.collect()
+    (file,) = tmp_path.glob(f"*.{suffix}")
+    file.write_bytes(change(file.read_bytes()))
+    for _ in range(2):
+        with pytest.raises(HoldallError, match=message):
+            look_up(collection(tmp_path, id_map=IdMap()), 1)
+
+
+def test_a_forked_process_cannot_use_a_map_on_disk(tmp_path):
+    tables = collection(tmp_path, id_map=IdMap()).eval()
+    with mock.patch("os.getpid", return_value=-1), pytest.raises(HoldallError, match="forked from"):
+        look_up(tables, 1)
 
 
 SCRIPT = """

@@ -3,6 +3,7 @@
 import copy
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -114,20 +115,28 @@ def test_a_first_value_depends_on_the_seed_the_table_and_the_id(device, data_typ
         partial(holdall.optim.RowWiseAdagrad, lr=0.1, in_backward=True),
         partial(holdall.optim.SGD, lr=0.1, momentum=0.9),
         partial(torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.5),
+        torch.optim.Rprop,
     ],
 )
-def test_a_reused_row_gets_fresh_weights_and_state(device, make):
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_a_reused_row_gets_fresh_weights_and_state(device, make, in_closure):
     results = []
     for earlier in ([1], []):
         optimizer = make((tables := collection(device, 1)).parameters())
         for id in (*earlier, *earlier, 2, 2):
-            step(optimizer, look_up(tables, id))
+            optimizer.zero_grad()
+
+            def backward(id=id, tables=tables):
+                look_up(tables, id).square().sum().backward()
+
+            optimizer.step(backward if in_closure else backward())
         results.append(look_up(tables, 2))
     assert_same(*results)
 
 
-def test_a_checkpoint_between_an_eviction_and_its_step_has_the_fresh_state(device):
-    optimizer = holdall.optim.Adam((tables := collection(device, 1)).parameters())
+@pytest.mark.parametrize("package", [holdall, torch])
+def test_a_checkpoint_between_an_eviction_and_its_step_has_the_fresh_state(device, package):
+    optimizer = package.optim.Adam((tables := collection(device, 1)).parameters())
     step(optimizer, look_up(tables, 1))
     look_up(tables, 2)
     assert not optimizer.state_dict()["state"][0]["exp_avg"].any()
@@ -158,6 +167,29 @@ def test_a_row_with_a_gradient_pending_is_never_evicted(device, evict, stage, mo
     optimizer.zero_grad()
     assert_same(look_up(tables, 1).detach(), first.detach() - 1)
     assert look_up(tables, 5, 6).all()
+
+
+def test_ctrl_c_leaves_no_id_with_the_row_of_its_victim():
+    tables = collection("cpu", 1)
+    look_up(tables, 1)
+    directory = tables.embedding_bags["a"]._directory
+    interrupted = mock.patch.object(
+        directory, "begin", wraps=directory.begin, side_effect=[KeyboardInterrupt, mock.DEFAULT]
+    )
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        look_up(tables, 2)
+    assert_same(look_up(tables, 2), look_up(collection("cpu", 1), 2))
+    assert not look_up(tables.requires_grad_(False), 3).any()
+
+
+def test_loading_weights_alone_gives_the_rows_a_fresh_state(tmp_path):
+    optimizer = holdall.optim.Adagrad((tables := collection("cpu", 8)).parameters())
+    step(optimizer, look_up(tables, *RAW))
+    holdall.distributed.save(tmp_path, tables)
+    holdall.distributed.load(tmp_path, tables)
+    assert not optimizer.state_dict()["state"][0]["sum"].any()
+    with pytest.raises(HoldallError, match="quantized and has an id map"):
+        holdall.distributed.save(tmp_path, holdall.quantize(tables, "int8"))
 
 
 def test_a_gradient_that_has_been_applied_pins_nothing_and_cannot_be_applied_to_another_id(device):
@@ -239,6 +271,11 @@ def test_what_is_refused():
         ("evict must be", lambda: IdMap(evict="fifo")),
         (r"holdall.IdMap\(...\)", lambda: config("a", id_map=True)),
         ("init_fn", lambda: config("a", id_map=IdMap(), init_fn=torch.nn.init.zeros_)),
+        (
+            "cannot be tied",
+            lambda: setattr(collection("cpu").embedding_bags["a"], "weight", next(collection("cpu").parameters())),
+        ),
+        ("shared memory", lambda: look_up(collection("cpu").share_memory(), 1)),
         ("only its collection", lambda: collection("cpu").embedding_bags["a"](torch.tensor([[1]]))),
     ]:
         with pytest.raises(HoldallError, match=message):

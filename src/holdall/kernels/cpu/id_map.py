@@ -49,6 +49,8 @@ class Map(Record):
     clock = Number(i64)
     hits = Number(i64)
     misses = Number(i64)
+    admissions = Number(i64)
+    evictions = Number(i64)
 
 
 class Reading(Record):
@@ -133,6 +135,7 @@ class Intake(Record):
     newcomers = ArrayOf(Entry)  # the distinct ones, with their sightings so far
     newcomer_count = Number(i64)
     due = Number(i64)  # how many of those have been seen often enough
+    admitted = Number(i64)  # as many, once they have rows
     fresh_ids = AddressOf(i64)  # those, and their rows: first free ones, and then the victims'
     fresh_rows = AddressOf(i64)
     # Only for a table that is full:
@@ -249,22 +252,23 @@ def admit(k: Builder, spec: None, job: Admission) -> None:
             Victims(k, map.heap).offer(newcomer)
             intake.fresh_ids[fresh], intake.fresh_rows[fresh] = id, row
             fresh += 1
-        map.size += free
+        map.assign(size=map.size + free, admissions=map.admissions + fresh, evictions=map.evictions + intake.wanted)
+        intake.admitted = fresh
         with _each_miss(k, intake) as (reading, position):
             newcomer = newcomers[-1 - reading.rows[position]]
             reading.rows[position] = (newcomer.score == 0).where(NO_ROW, newcomer.row.to(i64))
 
 
 class Insertion(Job):
-    map = ArrayOf(Map)
+    target = Inline(Entries)
+    salt = Number(u64)
     given = Inline(Entries)
 
 
 @generated
 def insert(k: Builder, waits: bool, job: Insertion) -> None:
-    """Those of the given entries that are not empty, into the hash table or the waiting list."""
-    map = job.map[0]
-    table, waiting = HashTable(k, map.table, map.salt), WaitingList(k, map.waiting, map.salt)
+    """Those of the given entries that are not empty, into a hash table or a waiting list."""
+    table, waiting = HashTable(k, job.target, job.salt), WaitingList(k, job.target, job.salt)
     with _each_ahead(k, job.given.entries[0], job.given.count, (waiting if waits else table).prefetch) as entry:
         with k.when(entry.score != 0):
             if waits:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,95 +15,94 @@ from holdall.kernels.cpu import id_map
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.on_demand.directory import Directory
 from holdall.nn.on_demand.files import Numbers
-from holdall.nn.on_demand.row_map import ENTRIES_AN_ID, ENTRY
+from holdall.nn.on_demand.row_map import ENTRIES_AN_ID, ENTRY, RowMap
 
 
 class Wanting(NamedTuple):
     """A table that did not find some ids."""
 
     directory: Directory
+    map: RowMap
     weight: Tensor
     readings: Numbers  # an `id_map.Reading` in each row
     missed: int
 
 
-def admit(tables: Sequence[Wanting], ids: Tensor, id_type: Type) -> None:
-    """If any table has no room, this raises and none has changed."""
-    total = sum(table.missed for table in tables)
-    seen, entries, fresh = (
-        np.zeros(ENTRIES_AN_ID * total, ENTRY),
-        np.empty((2, total), ENTRY),
-        np.empty((2, total), np.int64),
-    )
-    intakes, first, starts = (id_map.Intake.new * len(tables))(), 0, []
-    bases = [each.ctypes.data for each in (seen, *entries, *fresh)]
-    for intake, (directory, _, readings, missed) in zip(intakes, tables, strict=True):
-        assert directory.map is not None
-        intake.map, intake.readings, intake.reading_count = directory.map.address, readings.ctypes.data, len(readings)
-        intake.seen = bases[0] + ENTRIES_AN_ID * first * ENTRY.itemsize, ENTRIES_AN_ID * missed
-        intake.newcomers, intake.victims = bases[1] + first * ENTRY.itemsize, bases[2] + first * ENTRY.itemsize
-        intake.fresh_ids, intake.fresh_rows = bases[3] + first * 8, bases[4] + first * 8
-        starts.append(first)
-        first += missed
+class Admission:
+    """For some tables together: if any has no room, `run` raises and none has changed."""
 
-    def launch(kernel: Compiled, some: Any) -> None:
-        job = id_map.Admission.new(ids=ids.data_ptr(), intakes=ctypes.addressof(some), intake_count=len(some))
-        kernel.launch(job, torch.get_num_threads() if total >= id_map.SERIAL_IDS // 4 and len(some) > 1 else 1)
+    def __init__(self, tables: Sequence[Wanting], ids: Tensor, id_type: Type) -> None:
+        self._tables, self._ids, self._id_type = tables, ids, id_type
+        *self._starts, self._total = accumulate((table.missed for table in tables), initial=0)
+        self._seen, self._entries = np.zeros(ENTRIES_AN_ID * self._total, ENTRY), np.empty((2, self._total), ENTRY)
+        self._fresh = np.empty((2, self._total), np.int64)
+        self._pins: list[Numbers] = []  # which the intakes point into
+        self._intakes = (id_map.Intake.new * len(tables))()
+        seen, newcomers, victims, new_ids, rows = (a.ctypes.data for a in (self._seen, *self._entries, *self._fresh))
+        for intake, (_, map, _, readings, missed), first in zip(self._intakes, tables, self._starts, strict=True):
+            intake.map, intake.readings, intake.reading_count = map.address, readings.ctypes.data, len(readings)
+            intake.seen = seen + ENTRIES_AN_ID * first * ENTRY.itemsize, ENTRIES_AN_ID * missed
+            intake.newcomers, intake.victims = newcomers + first * ENTRY.itemsize, victims + first * ENTRY.itemsize
+            intake.fresh_ids, intake.fresh_rows = new_ids + first * 8, rows + first * 8
 
-    launch(id_map.survey.compiled(id_type), intakes)
-    kernel, pins = id_map.admit.compiled(None), []
-    try:
-        for intake, table in zip(intakes, tables, strict=True):
-            pins.append(_make_room(table, intake))
-        if any(intake.wanted for intake in intakes):
-            launch(id_map.choose.compiled(None), intakes)
-        for intake, table, own in zip(intakes, tables, pins, strict=True):
+    def run(self) -> None:
+        self._launch(id_map.survey.compiled(self._id_type), self._intakes)
+        try:
+            self._find_room()
+            self._launch(id_map.admit.compiled(None), self._intakes)
+            self._begin_rows()
+        except BaseException:  # even Ctrl-C must not leave a new id with its victim's row
+            for table in self._tables:
+                table.map.drop_heap()
+            self._begin_rows()
+            raise
+
+    def _find_room(self) -> None:
+        pinned = [*map(self._grow, self._tables, self._intakes)]
+        if any(intake.wanted for intake in self._intakes):
+            self._launch(id_map.choose.compiled(None), self._intakes)
+        for table, intake, count in zip(self._tables, self._intakes, pinned, strict=True):
             if intake.found < intake.wanted:
-                _refill_heap(table, intake, own[0])
-                launch(id_map.choose.compiled(None), (id_map.Intake.new * 1).from_buffer(intake))
+                table.map.refill_heap(intake.wanted + count)
+                self._launch(id_map.choose.compiled(None), (id_map.Intake.new * 1).from_buffer(intake))
             if intake.found < intake.wanted:
                 raise _full(table, intake, "the rest are in this batch or have a gradient pending. Step more often, or")
-    except BaseException:
-        for table in tables:
-            table.directory.map.drop_heap()  # type: ignore[union-attr]
-        raise
 
-    launch(kernel, intakes)
-    for intake, (directory, weight, _, _), start in zip(intakes, tables, starts, strict=True):
-        if (map := directory.map) is not None and intake.due:
-            new_ids, rows = fresh[:, start : start + intake.due]
-            directory.begin(weight, rows, new_ids)
-            directory.note_fresh(rows.copy())
-            map.admissions, map.evictions = map.admissions + intake.due, map.evictions + intake.wanted
-            if intake.wanted and isinstance(gradient := weight.grad, LazyGradient):
-                gradient.note_evictions()
+    def _grow(self, table: Wanting, intake: Any) -> int:
+        """Take what free rows there are. If victims are needed too, note the pinned rows, and give their count."""
+        directory, map, weight, _, _ = table
+        directory.require_fit(weight)
+        intake.wanted = max(0, len(map) + intake.due - map.capacity)
+        if intake.wanted and map.options.evict is None:
+            raise _full(table, intake, "it may not evict. Choose evict='lru' or 'lfu', or")
+        map.make_room(intake.due)
+        directory.reserve(weight, range(len(map), len(map) + intake.due - intake.wanted))
+        if not intake.wanted:
+            return 0
+        pinned = [*directory.pins.rows(weight)]
+        self._pins += [*pinned, spans := np.array([(rows.ctypes.data, len(rows)) for rows in pinned], np.int64)]
+        intake.pins, intake.pin_count, intake.pinned = spans.ctypes.data, len(spans), map.pinned().ctypes.data
+        return int(spans[:, 1].sum())
 
+    def _begin_rows(self) -> None:
+        for (directory, _, weight, _, _), intake, start in zip(self._tables, self._intakes, self._starts, strict=True):
+            if intake.admitted:
+                ids, rows = self._fresh[:, start : start + intake.admitted]
+                directory.begin(weight, rows, ids)
+                directory.note_fresh(rows.copy())
+                if intake.wanted and isinstance(gradient := weight.grad, LazyGradient):
+                    gradient.note_evictions()
 
-def _make_room(table: Wanting, intake: Any) -> tuple[list[Numbers], object]:
-    """The pinned rows, and what else the kernel will read."""
-    directory, map = table.directory, table.directory.map
-    assert map is not None
-    directory.require_fit(table.weight)
-    intake.wanted = max(0, len(map) + intake.due - map.capacity)
-    if intake.wanted and map.options.evict is None:
-        raise _full(table, intake, "it may not evict. Choose evict='lru' or 'lfu', or")
-    map.make_room(intake.due)
-    directory.reserve(table.weight, range(len(map), len(map) + intake.due - intake.wanted))
-    if not intake.wanted:
-        return [], None
-    pinned = [*directory.pins.rows(table.weight)]
-    spans = np.array([(rows.ctypes.data, len(rows)) for rows in pinned], np.int64)
-    intake.pins, intake.pin_count, intake.pinned = spans.ctypes.data, len(spans), map.pinned().ctypes.data
-    return pinned, spans
-
-
-def _refill_heap(table: Wanting, intake: Any, pinned: list[Numbers]) -> None:
-    table.directory.map.refill_heap(intake.wanted + sum(map(len, pinned)))  # type: ignore[union-attr]
+    def _launch(self, kernel: Compiled, intakes: Any) -> None:
+        job = id_map.Admission.new(
+            ids=self._ids.data_ptr(), intakes=ctypes.addressof(intakes), intake_count=len(intakes)
+        )
+        kernel.launch(job, torch.get_num_threads() if self._total >= id_map.SERIAL_IDS and len(intakes) > 1 else 1)
 
 
 def _full(table: Wanting, intake: Any, reason: str) -> TableFullError:
-    directory = table.directory
     return TableFullError(
-        f"table {directory.config.name!r} is full: a batch brings {intake.due:,} new ids, and {directory.rows:,} rows "
-        f"have room for {intake.due - intake.wanted + intake.found:,}, since {reason} raise num_embeddings"
+        f"table {table.directory.config.name!r} is full: a batch brings {intake.due:,} new ids, and "
+        f"{table.map.capacity:,} rows have room for {intake.due - intake.wanted + intake.found:,}, since {reason} "
+        "raise num_embeddings"
     )

@@ -1,7 +1,7 @@
 """Which of a table's rows are in use, and how a row begins."""
 
 import atexit
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from holdall.errors import InputError
@@ -89,7 +90,7 @@ class Directory:
         return index
 
     def restore(self, index: Index) -> None:
-        """A `checked` one. The weights are the caller's to bring."""
+        """Take an index that has been `checked`. The weights are the caller's to bring."""
         with self.lock:
             self._forget(int(index["seed"]))
             if self.map is not None:
@@ -134,6 +135,32 @@ class Directory:
         if self.map is not None:
             self.map.load(row_map.NOTHING, self._stream().key)
 
+    # A lookup
+
+    def will_look_up(self, rows: list[Numbers], owner: StorageWeakRef, learns: bool) -> None:
+        """Before its `rows` are found. They are pinned for as long as their `owner` lives."""
+        if self.store:
+            self.store.require_sound()
+            if learns or self.map is not None:  # a child's copy of the map would not follow the rows that it shares
+                self.store.require_owner()
+            if learns:
+                self.store.will_change()
+        if self.map is not None and self.map.options.evict:
+            self.pins.hold(rows, owner)
+        if self.map is not None and learns and not self.map.record.counts:
+            self.map.tick()
+
+    def fetch(self, weight: Tensor, found: list[Numbers], learns: bool) -> None:
+        """Ask for the pages of a table on disk, and of its state if it learns."""
+        assert self.store
+        rows = np.concatenate(found)
+        rows = rows[rows.view(np.uint64) < self.rows]
+        for file in [self.store.weights, *(self._state_files.values() if learns else ())]:
+            file.request(rows)
+        if self.map is None:
+            self.require_fit(weight)
+            self.use(weight, rows)
+
     # First values
 
     def begin(self, weight: Tensor, rows: Numbers, ids: Numbers) -> None:
@@ -149,6 +176,10 @@ class Directory:
     def require_fit(self, weight: Tensor) -> None:
         """Before a kernel writes rows by their numbers."""
         address(weight, "table", self.config.name)
+        if weight.is_cpu and weight.is_shared():
+            raise InputError(
+                f"table {self.config.name!r} is in shared memory, where each process's map would use the same rows"
+            )
         if weight.shape != (self.rows, self.config.embedding_dim) or weight.dtype not in ROW_FORMATS:
             raise InputError(
                 f"table {self.config.name!r} has become {weight.dtype} {[*weight.shape]}, which its config does not say"
@@ -160,12 +191,12 @@ class Directory:
         if len(fresh := self._claim(rows)):
             try:
                 self.store.weights.reserve(fresh)
+                blank = fresh[~self.store.weights.nonzero(fresh)]
+                self.begin(weight, blank, blank + self.first_row)
+                self.note_fresh(fresh)
             except BaseException:
                 np.bitwise_and.at(self._used, fresh >> 3, ~(1 << (fresh & 7)).astype(np.uint8))
                 raise
-            blank = fresh[~self.store.weights.nonzero(fresh)]
-            self.begin(weight, blank, blank + self.first_row)
-            self.note_fresh(fresh)
 
     def count_all_as_used(self) -> None:
         self.restore({"seed": np.array(self.seed), "initialized": bits_for(slice(None), self.rows)})
@@ -214,19 +245,22 @@ class Directory:
         fresh, self._fresh, self._fresh_count = self._fresh, [], 0
         return np.concatenate(fresh) if fresh else np.zeros(0, np.int64)
 
-    def renew(self, states: Iterable[object], initial: float) -> None:
+    def renew(self, states: Mapping[str, object], group: Mapping[str, Any]) -> None:
         if not self._fresh:
             return
         with self.lock:
             self._fresh = [rows := np.concatenate(self._fresh)]
-            for state in states:
+            for name, state in states.items():
                 if isinstance(state, Tensor) and state.shape[:1] == (self.rows,) and not state.is_sparse:
+                    initial = (
+                        group["lr"] if name == "step_size" else group.get("initial_accumulator_value", 0)
+                    )  # Rprop's
                     self.reserve(state, rows)
                     state.index_fill_(0, torch.from_numpy(rows).to(state.device), initial)
             self.take_fresh()
 
     def new_state(self, shape: tuple[int, ...], initial: float) -> Tensor:
-        """On disk. Its other rows are filled as they begin."""
+        """A state tensor on disk. Rows that are not in use are filled as they begin."""
         assert self.store
         file = self.store.scratch(shape, torch.float32)
         self._state_files[state := file.tensor.detach()] = file
@@ -237,7 +271,7 @@ class Directory:
         return state
 
     def copied_state(self, given: Tensor) -> Tensor:
-        """Likewise. Rows of zeros take no room."""
+        """A copy on disk, in which rows of zeros take no room."""
         state, step = self.new_state(given.shape, 0), BLOCK_BYTES // max(1, given[:1].nbytes) + 1
         for start in range(0, len(given), step):
             block = given[start : start + step].detach().cpu()
@@ -254,11 +288,6 @@ class Directory:
     def file_of(self, tensor: Tensor) -> MappedFile:
         assert self.store
         return self._state_files.get(tensor, self.store.weights)  # type: ignore[no-any-return]
-
-    def request(self, rows: Numbers, *, with_state: bool) -> None:
-        assert self.store
-        for file in [self.store.weights, *(self._state_files.values() if with_state else ())]:
-            file.request(rows)
 
     # Files
 

@@ -8,10 +8,12 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import reduce
 from io import FileIO
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -115,9 +117,17 @@ class Store:
         self._description = np.frombuffer(f"holdall-table 1: {dtype} {[*shape]}".encode(), np.uint8)
         self._index = folder / f"{quote(name, safe='')}.index" if lasts else None
         self._file = self._locked(self._index.with_suffix(".rows")) if self._index else self._temporary()
-        index, status = self._read_index(), os.fstat(self._file.fileno())
-        self.found = index if status.st_size == shape[0] * shape[1] * dtype.itemsize else None
-        self.is_spoilt = self.found is None and (index is not None or status.st_blocks > 0)
+        self.found, status, size = (
+            self._read_index(),
+            os.fstat(self._file.fileno()),
+            shape[0] * shape[1] * dtype.itemsize,
+        )
+        if (status.st_size or self.found) and status.st_size != max(size, 1):
+            raise InputError(
+                f"{self._label}, has {status.st_size:,} bytes of rows and not {size:,}, so it is damaged or has "
+                "another shape: remove it, or choose another folder"
+            )
+        self.is_spoilt = self.found is None and status.st_blocks > 0
         self._is_indexed, self.was_there = self.found is not None, self.found is not None or self.is_spoilt
         self.weights = MappedFile(self._file, shape, dtype, self._label)
 
@@ -132,13 +142,16 @@ class Store:
     def require_sound(self) -> None:
         if self.is_spoilt:
             raise InputError(
-                f"{self._label}, was left in the middle of training, so its rows may be from different steps: load a "
-                "checkpoint into it, or start anew with reset_parameters()"
+                f"{self._label}, was left in the middle of training or has a damaged index, so its rows cannot be "
+                "trusted: load a checkpoint into it, or start anew with reset_parameters()"
             )
 
-    def will_change(self) -> None:
+    def require_owner(self) -> None:
         if os.getpid() != self._owner:
-            raise InputError(f"{self._label}, cannot be changed by a forked process")
+            raise InputError(f"{self._label}, belongs to the process that this one was forked from")
+
+    def will_change(self) -> None:
+        self.require_owner()
         if self._index and self._is_indexed:
             self._index.unlink(missing_ok=True)
             sync_folder(self._folder)
@@ -152,7 +165,7 @@ class Store:
         assert self._index
         self.weights.sync()
         with replacing(self._index) as file:
-            file.writelines(arrays.pieces({"description": self._description, **index}))
+            file.writelines(arrays.pieces({"description": self._description, "crc32": _checksum(index), **index}))
         self._is_indexed = True
 
     def release(self) -> None:
@@ -167,6 +180,8 @@ class Store:
         try:
             index = dict(arrays.views(memoryview(self._index.read_bytes()), self._index.name))
             found, wanted = (each.tobytes().decode() for each in (index.pop("description"), self._description))
+            if index.pop("crc32") != _checksum(index):
+                return None
         except (ValueError, KeyError):
             return None  # so the rows are spoilt
         if found != wanted:
@@ -185,12 +200,16 @@ class Store:
                 return file
             gc.collect()  # its last owner may be garbage
         raise InputError(
-            f"{self._label}, is in use by another model or process: give each a folder of its own, or, to shard it, "
-            "build the model on the meta device"
+            f"{self._label}, is in use by another model or process, or by a child of one: give each a folder of its "
+            "own, or, to shard it, build the model on the meta device"
         )
 
     def _temporary(self) -> FileIO:
         return tempfile.TemporaryFile(buffering=0, dir=self._folder)
+
+
+def _checksum(index: Mapping[str, NDArray[Any]]) -> NDArray[np.int64]:
+    return np.array(reduce(lambda crc, key: crc32(np.ascontiguousarray(index[key]), crc), sorted(index), 0), np.int64)
 
 
 _libc: Any = ctypes.CDLL(None) if hasattr(os, "posix_fallocate") else None

@@ -1,25 +1,53 @@
-"""What an optimizer, ours or not, owes a table that has a directory."""
+"""What a stock optimizer owes a table that has a directory. Ours see to it themselves."""
 
 from typing import Any
+from weakref import WeakSet
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from holdall.errors import InputError
+from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.table import directory_of, renew_state
 
+_hooked = WeakSet[Optimizer]()
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if hasattr(optimizer, "_in_backward"):  # one of ours, which sees to this itself
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if (directory := directory_of(parameter)) and directory.store and parameter.grad is not None:
-                raise InputError(
-                    f"table {directory.config.name!r} is OnDisk, and {type(optimizer).__name__} would step all its "
-                    "rows in memory: use one of holdall.optim"
-                )
+
+def _tables(optimizer: Optimizer) -> list[Any]:
+    if hasattr(optimizer, "_in_backward"):
+        return []
+    return [each for group in optimizer.param_groups for each in group["params"] if directory_of(each)]
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not (tables := _tables(optimizer)):
+        return None
+    for table in tables:
+        if table.requires_grad and (directory := directory_of(table)) and directory.store:
+            raise InputError(
+                f"table {directory.config.name!r} is OnDisk, and {type(optimizer).__name__} would step all its "
+                "rows in memory: use one of holdall.optim"
+            )
+    if optimizer not in _hooked:
+        _hooked.add(optimizer)
+        optimizer.register_state_dict_pre_hook(renew_state)
     renew_state(optimizer)
+    if (closure := args[1] if args[1:] else kwargs.get("closure")) is None:
+        return None
+
+    def renewing() -> Any:
+        loss = closure()
+        renew_state(optimizer)
+        return loss
+
+    return ((args[0], renewing, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"closure": renewing})
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for table in _tables(optimizer):
+        if isinstance(table.grad, LazyGradient):
+            table.grad.note_step()
 
 
 register_optimizer_step_pre_hook(_before_step)
+register_optimizer_step_post_hook(_after_step)

@@ -20,7 +20,7 @@ from holdall.errors import InputError
 from holdall.kernels.cpu import id_map
 from holdall.nn.cpu import faults
 from holdall.nn.cpu.lookup import INDEX_TYPES
-from holdall.nn.on_demand import admission
+from holdall.nn.on_demand.admission import Admission, Wanting
 from holdall.nn.plan import Batch, plan_for
 from holdall.nn.table import weights_of
 
@@ -71,30 +71,21 @@ class Planes:
         owner = StorageWeakRef(result.untyped_storage())
 
         with ExitStack() as locks:
-            facts, parts = [], {}
-            for number, (directory, weight, own) in enumerate(zip(directories, weights, self._slices(), strict=True)):
+            facts, on_disk = [], []
+            for directory, weight, own, learning in zip(directories, weights, self._slices(), learns, strict=True):
                 map = directory and directory.map
-                facts.append((0, weight.shape[0], 0) if map is None else (map.address, 0, learns[number]))
-                if directory is None:
-                    continue
-                locks.enter_context(directory.lock)
-                parts[number] = [rows[start:stop] for start, stop in bounds[own]]
-                if directory.store:
-                    directory.store.require_sound()
-                    if learns[number]:
-                        directory.store.will_change()
-                if map is not None and map.options.evict:
-                    directory.pins.hold(parts[number], owner)
-                if map is not None and learns[number] and map.record.counts:  # two threads must not count in one entry
+                facts.append((0, weight.shape[0], 0) if map is None else (map.address, 0, learning))
+                if directory is not None:
+                    locks.enter_context(directory.lock)
+                    directory.will_look_up(parts := [rows[start:stop] for start, stop in bounds[own]], owner, learning)
+                    on_disk += [(directory, weight, parts, learning)] if directory.store else []
+                if map is not None and learning and map.record.counts:  # two threads must not count in one entry
                     readings[own, PIECES], readings[own.start, PIECES] = 0, 1
-                elif map is not None and learns[number]:
-                    map.tick()
             readings[:, MAP:PIECES] = np.array(facts)[self._tables]
             self._find(readings, batch, weights)
+            for directory, *rest in on_disk:  # first, since it may fail
+                directory.fetch(*rest)
             self._admit(readings, batch, directories, weights)
-            for number, part in parts.items():
-                if directories[number].store:
-                    _fetch(directories[number], weights[number], np.concatenate(part), learns[number])
         return result if result.is_cpu else result.copy_(torch.from_numpy(rows))
 
     def _slices(self) -> list[slice]:
@@ -121,8 +112,8 @@ class Planes:
     def _admit(self, readings: Any, batch: Batch, directories: Sequence[Any], weights: Sequence[Tensor]) -> None:
         if (missed := np.add.reduceat(readings[:, MISSED] * readings[:, LEARNS], self._firsts[:-1])).any():
             tables = zip(directories, weights, map(readings.__getitem__, self._slices()), missed.tolist(), strict=True)
-            wanting = [admission.Wanting(*table) for table in tables if table[-1]]
-            admission.admit(wanting, batch.ids, INDEX_TYPES[batch.ids.dtype])
+            wanting = [Wanting(directory, directory.map, *rest) for directory, *rest in tables if rest[-1]]
+            Admission(wanting, batch.ids, INDEX_TYPES[batch.ids.dtype]).run()
 
 
 planes_for = lru_cache(maxsize=256)(Planes)
@@ -138,12 +129,3 @@ def spread(batch: Batch, rows: Tensor, planes: int) -> Batch:
     weights = weights if weights is None else weights.repeat(planes)
     bags = None if batch.bags_per_key is None else [*batch.bags_per_key] * planes
     return Batch(rows, torch.cat([offsets.long(), *later]), weights, bags)
-
-
-def _fetch(directory: Any, weight: Tensor, rows: Any, learns: bool) -> None:
-    """Of a table on disk."""
-    rows = rows[rows.view(np.uint64) < directory.rows]
-    directory.request(rows, with_state=learns)
-    if directory.map is None:
-        directory.require_fit(weight)
-        directory.use(weight, rows)

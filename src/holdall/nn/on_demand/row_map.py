@@ -1,7 +1,7 @@
 """One table's map from raw ids to rows: its memory, its growth, and what it saves. `resolution.py` drives it."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,9 +60,7 @@ class RowMap:
         return self.record.size  # type: ignore[no-any-return]
 
     def stats(self) -> IdMapStats:
-        return IdMapStats(
-            self.record.hits, self.record.misses, self.admissions, self.evictions, len(self), self.capacity
-        )
+        return IdMapStats(*(getattr(self.record, name) for name in IdMapStats._fields[:-1]), self.capacity)
 
     def tick(self) -> None:
         """Before each batch that it learns from."""
@@ -75,9 +73,7 @@ class RowMap:
     def make_room(self, newcomers: int) -> None:
         """It doubles, until it suits the capacity."""
         if ENTRIES_AN_ID * min(len(self) + newcomers, self.capacity) > len(self._table):
-            old = self._table
-            self._new_table(min(2 * (len(self) + newcomers), self.capacity))
-            self._insert(old, waits=False)
+            self._new_table(min(2 * (len(self) + newcomers), self.capacity), [self._table])
 
     def refill_heap(self, victims: int) -> None:
         """With so many of the next to go, and more for later batches."""
@@ -113,27 +109,27 @@ class RowMap:
         """They must have passed `require_sound`."""
         ids, scores, waiting = contents
         ctypes.memset(self.address, 0, id_map.Map.itemsize)
-        counts, self.admissions, self.evictions = self.options.evict == "lfu", 0, 0
+        counts = self.options.evict == "lfu"
         self.record.salt, self.record.min_count, self.record.counts = salt, self.options.min_count, counts
         self._waiting, self._pinned = np.zeros(0, ENTRY), np.zeros(0, np.uint8)
-        self._new_table(len(ids))
-        for start in range(0, len(ids), SCAN):
-            some = slice(start, min(start + SCAN, len(ids)))
-            self._insert(_entries(ids[some], scores[some], np.arange(some.start, some.stop)), waits=False)
+        parts = (np.arange(start, min(start + SCAN, len(ids))) for start in range(0, len(ids), SCAN))
+        self._new_table(len(ids), (_entries(ids[rows], scores[rows], rows) for rows in parts))
         self.record.size, self.record.clock = len(ids), 0 if counts else int(scores.max(initial=0))
         if self.options.min_count > 1:
             self._waiting = self.zeros(int(np.clip(self.capacity, *WAITING)) // WAYS * WAYS, ENTRY)
-            self.record.waiting = self._waiting.ctypes.data, len(self._waiting)
-            self._insert(_entries(waiting[:, 0], waiting[:, 1], 0), waits=True)
+            self.record.waiting = _located(self._waiting)
+            self._insert(_entries(waiting[:, 0], waiting[:, 1], 0), self._waiting, waits=True)
 
-    def _new_table(self, ids: int) -> None:
-        self._table = self.zeros(ENTRIES_AN_ID * max(ids, 1), ENTRY)
-        self.record.table = self._table.ctypes.data, len(self._table)
+    def _new_table(self, ids: int, parts: Iterable[NDArray[Any]]) -> None:
+        """With room for so many. It takes the old one's place in one step."""
+        table = self.zeros(ENTRIES_AN_ID * max(ids, 1), ENTRY)
+        for entries in parts:
+            self._insert(entries, table, waits=False)
+        self._table, self.record.table = table, _located(table)
 
-    def _insert(self, entries: NDArray[Any], *, waits: bool) -> None:
-        id_map.insert.compiled(waits).launch(
-            id_map.Insertion.new(map=self.address, given=(entries.ctypes.data, len(entries)))
-        )
+    def _insert(self, entries: NDArray[Any], target: NDArray[Any], *, waits: bool) -> None:
+        job = id_map.Insertion.new(target=_located(target), salt=self.record.salt, given=_located(entries))
+        id_map.insert.compiled(waits).launch(job)
 
     def _entries(self) -> Iterator[NDArray[Any]]:
         """Those that are in use, some at a time."""
@@ -156,6 +152,10 @@ def require_sound(contents: Contents, capacity: int, what: str) -> None:
         raise InputError(f"{what} has a score that is out of range")
     if not np.diff(np.sort(ids)).all():
         raise InputError(f"{what} has an id twice")
+
+
+def _located(entries: NDArray[Any]) -> tuple[int, int]:
+    return entries.ctypes.data, len(entries)
 
 
 def _entries(*fields: Any) -> NDArray[Any]:
