@@ -35,6 +35,11 @@ def jagged(weights=None, **bags):
     return holdall.KeyedJaggedTensor.from_lists(bags, weights)
 
 
+def in_part(cases, count):
+    """Parameters, of which those after the first so many are for `make test-long`."""
+    return [case if number < count else pytest.param(case, marks=pytest.mark.long) for number, case in enumerate(cases)]
+
+
 def repeats(device, count, off_cpu=1):
     """Seeds or steps, of which there are fewer where each may mean a new kernel or an interpreted one."""
     return range(count if device == "cpu" else off_cpu)

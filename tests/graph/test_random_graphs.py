@@ -1,9 +1,10 @@
 import pytest
 
+from tests.cases import in_part
 from tests.graph.graphs import assert_right, random_graph
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", in_part(range(24), 8))
 def test_an_optimized_graph_computes_what_it_means(seed):
     assert_right(random_graph(seed), tolerance=1e-4)
 

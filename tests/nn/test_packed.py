@@ -115,7 +115,7 @@ def test_bad_rows_change_nothing(floats):
     with pytest.raises(HoldallError, match=r"row 7 .* beyond the range of FBGEMM's fp16"):
         table.packed_rows("fbgemm")
     for bad in (good[1:], good[:, :-4], good.float(), good.to("meta"), good.numpy()):
-        with pytest.raises(HoldallError, match=r"as uint8 \[3000, 32\] on the CPU"):
+        with pytest.raises(HoldallError, match=r"as uint8 \[3000, 32\] with memory"):
             table.load_packed_rows(bad, "torch")
     with pytest.raises(HoldallError, match=r"row 9 .* not finite"):
         table.load_packed_rows(good.index_fill(0, torch.tensor(9), 255), "torch")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import holdall
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient
-from tests.cases import config, jagged, refused
+from tests.cases import config, in_part, jagged, refused
 
 BATCHES = [
     jagged(a=[[1, 1, 3], [], [7]], b=[[2], [2, 4], [0]]),
@@ -240,7 +240,7 @@ def test_with_no_table_sized_gradient(device, scenario, backend, no_dense_gradie
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("scenario", [the_same_lookup_twice, clipping, autograd_grad, checkpointing])
+@pytest.mark.parametrize("scenario", in_part([the_same_lookup_twice, clipping, autograd_grad, checkpointing], 1))
 @pytest.mark.off_cpu(1)
 def test_under_inductor(device, scenario, no_dense_gradient):
     actual = train(device, Model, scenario, adagrad(holdall), "inductor")

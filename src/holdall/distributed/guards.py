@@ -1,6 +1,7 @@
 """Ways to train a sharded model that would go wrong without a word. Every optimizer's step passes through here."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from holdall.distributed.replicas import is_averaged
 from holdall.errors import InputError
 from holdall.nn.shard import Peers, shard_of
+from holdall.nn.tracing import untraced
 
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")  # of torch's
 
@@ -39,4 +41,6 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     require_alike(shard.peers, [each if each.grad is None else each.grad for each in strays])
 
 
-register_optimizer_step_pre_hook(_before_step)
+@cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(untraced(_before_step))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from holdall.distributed import guards, inventory, planner  # noqa: F401  (`guards` registers a hook)
+from holdall.distributed import guards, inventory, planner
 from holdall.distributed.lookup import ShardedLookup
 from holdall.distributed.materialize import Materialization
 from holdall.distributed.placement import DIMENSIONS, Placement, ShardingPlan
@@ -77,6 +77,7 @@ def shard(
         if inventory.is_shardable(module):
             assert isinstance(module, Collection)
             module._across_ranks = ShardedLookup(path, module, replicas, exchange_dtype)
+    guards.watch_optimizers()
     return model
 
 

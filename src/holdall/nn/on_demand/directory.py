@@ -22,7 +22,7 @@ from holdall.kernels import noise
 from holdall.kernels.cpu.initialize import Claim, claim_rows
 from holdall.nn.config import EmbeddingConfig
 from holdall.nn.cpu.tables import fill_uniformly
-from holdall.nn.on_demand import row_map
+from holdall.nn.on_demand import optimizers, row_map
 from holdall.nn.on_demand.files import MappedFile, Numbers, Store
 from holdall.nn.on_demand.pins import Pins
 from holdall.nn.storage import ROW_FORMATS, address
@@ -40,6 +40,7 @@ class Directory:
 
     def __init__(self, config: EmbeddingConfig, rows: int, first_row: int = 0, store: Store | None = None) -> None:
         self.config, self.rows, self.first_row, self.store = config, rows, first_row, store
+        optimizers.watch()
         self.lock, self.pins, self.seed = RLock(), Pins(), 0
         zeros = store.zeros if store else np.zeros
         self.map = row_map.RowMap(config.id_map, rows, zeros) if config.id_map else None

@@ -1,5 +1,6 @@
 """What a stock optimizer owes a table that has a directory. Ours see to it themselves."""
 
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -9,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from holdall.errors import InputError
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.table import directory_of, renew_state
+from holdall.nn.tracing import untraced
 
 _hooked = WeakSet[Optimizer]()
 
@@ -49,5 +51,8 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
             table.grad.note_step()
 
 
-register_optimizer_step_pre_hook(_before_step)
-register_optimizer_step_post_hook(_after_step)
+@cache
+def watch() -> None:
+    """From the first such table on. Traced, these hooks would compile a step anew for each learning rate."""
+    register_optimizer_step_pre_hook(untraced(_before_step))
+    register_optimizer_step_post_hook(untraced(_after_step))

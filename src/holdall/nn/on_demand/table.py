@@ -8,7 +8,6 @@ from torch import Tensor
 
 from holdall.errors import InputError
 from holdall.nn.config import EmbeddingConfig
-from holdall.nn.on_demand import optimizers  # noqa: F401  (it registers a hook)
 from holdall.nn.on_demand.directory import Directory, bits_for
 from holdall.nn.shard import Shard
 
