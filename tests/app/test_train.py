@@ -74,6 +74,7 @@ def test_the_held_out_figures_are_those_of_the_saved_model(tmp_path):
 
 
 @needs_shared
+@pytest.mark.long
 def test_rare_clicks_give_small_scores_and_no_gain(tmp_path):
     data = SHARED / "open-bandit/bts_men.csv.gz"
     assert train(data, label="click", out=tmp_path / "model").verdict.useless

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from holdall.capture import compile
+from tests.cases import in_part
 
 # Each takes two tensors of [batch, m, n], a weight of [n, n] and an axis, and gives another such tensor.
 # They are continuous and keep their scale, so float32 stays close to float64.
@@ -30,7 +31,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", in_part(range(6), 3))
 def test_random_program(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

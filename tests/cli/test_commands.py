@@ -79,6 +79,7 @@ def test_a_column_that_gives_the_label_away_gets_a_warning(holdall_command, unco
     ]
 
 
+@pytest.mark.long
 def test_a_leak_through_two_columns_names_neither(holdall_command, uncompiled, tmp_path):
     a, b = np.random.default_rng(0).integers(2, size=(2, 1000))
     write(tmp_path / "data.csv", {"a": a, "b": b, "y": a ^ b})

@@ -48,6 +48,7 @@ def test_two_ranks_write_the_model_of_one_process(holdall_command, trained, tmp_
     assert holdall_command("evaluate", "sharded", "data.csv").code == 0
 
 
+@pytest.mark.long
 def test_a_fault_in_the_file_is_one_line_a_rank(holdall_command):
     code, out, errors = torchrun(2, "train", "data.csv", "--label", "z", "--out", "model")
     assert (code, out) == (1, "")

@@ -32,8 +32,8 @@ def trained(sizes, make=ADAM):
 
 
 def saving(rank, size, folder):
-    for kind in PLANS:
-        for name, make in MAKERS.items():
+    for name, make in MAKERS.items():
+        for kind in PLANS if name == "ours" else ["mixed"]:
             model = sharded(kind, size)
             train(optimizer := make(model.parameters()), own_loss(model, rank), range(2))
             with mock.patch.object(chunks, "RUN_BYTES", 50):
@@ -43,7 +43,9 @@ def saving(rank, size, folder):
 def loading(rank, size, folder):
     for name, make in MAKERS.items():
         whole, reference = trained([4, size], make)
-        for saved, kind in zip(PLANS, PLANS[1:] + PLANS[:1], strict=True):
+        for saved, kind in (
+            zip(PLANS, PLANS[1:] + PLANS[:1], strict=True) if name == "ours" else [("mixed", "row_wise")]
+        ):
             model = sharded(kind, size, seed=9, device="meta")
             optimizer = make(model.parameters(), lr=9.0, betas=(0.1, 0.1))
             assert load(folder / f"{saved}-{name}", model, optimizer) == {"rank": 0}

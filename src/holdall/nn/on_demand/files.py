@@ -209,7 +209,10 @@ class Store:
 
 
 def _checksum(index: Mapping[str, NDArray[Any]]) -> NDArray[np.int64]:
-    return np.array(reduce(lambda crc, key: crc32(np.ascontiguousarray(index[key]), crc), sorted(index), 0), np.int64)
+    return np.array(
+        reduce(lambda crc, key: crc32(np.ascontiguousarray(index[key]).reshape(-1).data, crc), sorted(index), 0),
+        np.int64,
+    )
 
 
 _libc: Any = ctypes.CDLL(None) if hasattr(os, "posix_fallocate") else None

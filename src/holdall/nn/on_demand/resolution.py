@@ -112,7 +112,7 @@ class Planes:
     def _admit(self, readings: Any, batch: Batch, directories: Sequence[Any], weights: Sequence[Tensor]) -> None:
         if (missed := np.add.reduceat(readings[:, MISSED] * readings[:, LEARNS], self._firsts[:-1])).any():
             tables = zip(directories, weights, map(readings.__getitem__, self._slices()), missed.tolist(), strict=True)
-            wanting = [Wanting(directory, directory.map, *rest) for directory, *rest in tables if rest[-1]]
+            wanting = [Wanting(each, each.map, weight, own, count) for each, weight, own, count in tables if count]
             Admission(wanting, batch.ids, INDEX_TYPES[batch.ids.dtype]).run()
 
 

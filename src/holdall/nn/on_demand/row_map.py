@@ -60,7 +60,7 @@ class RowMap:
         return self.record.size  # type: ignore[no-any-return]
 
     def stats(self) -> IdMapStats:
-        return IdMapStats(*(getattr(self.record, name) for name in IdMapStats._fields[:-1]), self.capacity)
+        return IdMapStats._make([*(getattr(self.record, name) for name in IdMapStats._fields[:-1]), self.capacity])
 
     def tick(self) -> None:
         """Before each batch that it learns from."""
