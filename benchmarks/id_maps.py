@@ -154,7 +154,7 @@ def on_disk(workload, arguments):
 
 
 def drop_pages(directory):
-    for file in (directory.store.weights, *directory._state_files.values()):
+    for file in (directory.store.weights, *directory.states.files.values()):
         file.sync()
         file._memory.madvise(mmap.MADV_DONTNEED)
         os.posix_fadvise(file._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -10,11 +10,12 @@ from torch.nn.parameter import is_lazy
 from holdall.errors import InputError
 from holdall.nn.collections import Collection, EmbeddingBagCollection
 from holdall.nn.config import EmbeddingConfig
-from holdall.nn.configured import Configured, TableSet
+from holdall.nn.configured import Configured
 from holdall.nn.conversion import is_torchrec_collection
 from holdall.nn.plan import FLOAT_DTYPES, Recipe
 from holdall.nn.quantized import Quantized
 from holdall.nn.table import Table
+from holdall.nn.table_set import TableSet
 
 
 class Entry(NamedTuple):

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from holdall.errors import InputError
-from holdall.nn.configured import Configured, TableSet
+from holdall.nn.configured import Configured
 from holdall.nn.storage import allocate
 from holdall.nn.table import Table
+from holdall.nn.table_set import TableSet
 
 
 class Materialization:

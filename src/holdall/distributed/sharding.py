@@ -17,12 +17,13 @@ from holdall.distributed.team import Team, join, own_device
 from holdall.errors import InputError
 from holdall.nn import devices
 from holdall.nn.collections import Collection, as_batch
-from holdall.nn.configured import Configured, TableSet
+from holdall.nn.configured import Configured
 from holdall.nn.on_demand.table import directory_for
 from holdall.nn.plan import FLOAT_DTYPES
 from holdall.nn.shard import Shard, shard_of
 from holdall.nn.storage import allocate, zeros
 from holdall.nn.table import Table
+from holdall.nn.table_set import TableSet
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -12,9 +12,9 @@ from holdall.errors import InputError
 from holdall.jagged import KeyedJaggedTensor
 from holdall.nn import deferred, devices
 from holdall.nn.config import DataType, EmbeddingBagConfig, PoolingType, member
-from holdall.nn.configured import OutOfRange, TableSet, build_tables
 from holdall.nn.plan import Batch, Feature, Recipe
 from holdall.nn.table import weights_of
+from holdall.nn.table_set import OutOfRange, TableSet, build_tables
 from holdall.nn.tracing import at_trace_time
 
 

@@ -11,8 +11,8 @@ from holdall.errors import InputError, MissingKeyError
 from holdall.jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from holdall.nn import deferred, devices
 from holdall.nn.config import EmbeddingBagConfig, EmbeddingConfig, PoolingType
-from holdall.nn.configured import OutOfRange, TableSet, build_tables, output_names
 from holdall.nn.plan import Batch, Feature
+from holdall.nn.table_set import OutOfRange, TableSet, build_tables, output_names
 
 
 class Collection(TableSet):

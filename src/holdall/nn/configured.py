@@ -1,30 +1,18 @@
-"""What the modules that hold several configured tables have in common."""
+"""A table that is described by a config."""
 
-from collections import Counter
-from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.types import Device
 
 from holdall.errors import InputError
 from holdall.kernels import noise
-from holdall.kernels.rows import ABSENT
-from holdall.nn.config import TRAINABLE, DataType, EmbeddingBagConfig, EmbeddingConfig, PoolingType, member
+from holdall.nn.config import EmbeddingConfig
 from holdall.nn.embeddings import Embedding, EmbeddingBag
-from holdall.nn.lookup import lookup
-from holdall.nn.plan import FLOAT_DTYPES, Batch, Feature, Recipe
 from holdall.nn.shard import origin
 from holdall.nn.storage import CPU, allocate, fill_uniformly, zeros
 from holdall.nn.table import Table, weights_of
-from holdall.nn.tracing import is_exporting
-
-if TYPE_CHECKING:
-    from holdall.nn.on_demand.row_map import IdMapStats
-
-OutOfRange = Literal["raise", "skip"]
 
 _FIXED_OPTIONS = ("mode", "padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
 
@@ -132,148 +120,3 @@ class ConfiguredEmbedding(Configured, Embedding):
 
 class ConfiguredEmbeddingBag(Configured, EmbeddingBag):
     pass
-
-
-class FixedTables(nn.ModuleDict):
-    """A collection's tables by name. The lookup is planned for just these, in this order."""
-
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise InputError(
-            "a collection's tables cannot be added, removed or replaced: assign a table's `.weight` instead"
-        )
-
-    add_module = __delitem__ = __delattr__ = clear = _refuse
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module) and value is not self._modules.get(name):
-            self._refuse()
-        super().__setattr__(name, value)
-
-
-def build_tables(configs: Sequence[EmbeddingConfig], device: Device) -> nn.ModuleDict:
-    """A module for each table, by name. Each can be called on its own, like its `torch.nn` namesake."""
-    if not configs:
-        raise InputError("at least one table is needed")
-    tables = FixedTables()
-    for config in configs:
-        if not config.name or "." in config.name:
-            raise InputError(f"a table needs a name with no dot in it, not {config.name!r}")
-        if config.name in vars(tables):
-            raise InputError(f"torch keeps the name {config.name!r} for itself: give the table another")
-        if config.name in tables:
-            raise InputError(f"two tables are named {config.name!r}")
-        if config.data_type not in TRAINABLE:
-            raise InputError(
-                f"table {config.name!r} is {config.data_type.name}; choose FP32, FP16 or BF16, and see holdall.quantize"
-            )
-        if len(set(config.feature_names)) < len(config.feature_names):
-            raise InputError(f"table {config.name!r} lists a feature twice: {config.feature_names}")
-        tables._modules[config.name] = _build_table(config, device)
-    return tables
-
-
-def _build_table(config: EmbeddingConfig, device: Device) -> Table:
-    shape = config.num_embeddings, config.embedding_dim
-    on_demand = config.id_map or config.storage
-    weight = allocate(shape, TRAINABLE[config.data_type], "meta" if on_demand else device)
-    table: Configured
-    if isinstance(config, EmbeddingBagConfig) and config.pooling != PoolingType.NONE:
-        table = ConfiguredEmbeddingBag(
-            *shape, mode=config.pooling.name.lower(), include_last_offset=True, _weight=weight
-        )
-    else:
-        table = ConfiguredEmbedding(*shape, _weight=weight)
-    table.config = config
-    table.rename(config.name)
-    if on_demand and (place := torch.empty(0, device=device).device).type != "meta":
-        table._furnish(place)
-    if table._directory and table._directory.store and table._directory.store.was_there:
-        torch.randint(2**62, (), device=CPU)  # so that the rest of the model starts as it did the first time
-    else:
-        table.reset_parameters()
-    return table
-
-
-def output_names(configs: Sequence[EmbeddingConfig]) -> list[str]:
-    """Each feature's name, or `feature@table` for one that several tables read."""
-    readers = Counter(feature for config in configs for feature in config.feature_names)
-    return [f"{name}@{each.name}" if readers[name] > 1 else name for each in configs for name in each.feature_names]
-
-
-class TableSet(nn.Module):
-    """Several tables behind one lookup."""
-
-    _TABLES: str  # the name of the child that holds them
-
-    def __init__(
-        self, tables: nn.ModuleDict, features: Sequence[Feature], names: list[str], output_dtype: Any, out_of_range: str
-    ) -> None:
-        super().__init__()
-        if out_of_range not in ("raise", "skip"):
-            raise InputError(f"out_of_range must be 'raise' or 'skip', not {out_of_range!r}")
-        if not isinstance(output_dtype, torch.dtype):
-            output_dtype = TRAINABLE.get(member(DataType, output_dtype), output_dtype)
-        if output_dtype not in FLOAT_DTYPES:
-            raise InputError(f"output_dtype must be float32, float16 or bfloat16, not {output_dtype}")
-        self.add_module(self._TABLES, tables)
-        self._names, self._skips = names, out_of_range == "skip"
-        widths: list[int] = [table.weight.shape[1] for table in self._tables()]
-        self._keys = [feature.key for feature in features]
-        self._widths = [widths[feature.table] for feature in features]
-        configured = [*self._tables()]
-        features = [
-            each._replace(padding=ABSENT) if configured[each.table].config.id_map else each for each in features
-        ]
-        self._resolver = None
-        if any(table._is_on_demand for table in configured):
-            self._resolver = import_module("holdall.nn.on_demand.operators").Resolver(configured)
-        self._recipe = Recipe(
-            list(tables), features, str(output_dtype).removeprefix("torch."), self._skips, widths=widths
-        ).text()
-        with torch.inference_mode(False):  # no buffer, which `to_empty` would leave as garbage
-            self._skipped = torch.zeros(len(names), dtype=torch.int64, device="cpu")
-        self._count_on(self.device)
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    def reset_parameters(self) -> None:
-        """Give every table fresh first values, as its config says."""
-        for table in self._tables():
-            table.reset_parameters()
-
-    def skipped_ids(self) -> dict[str, int]:
-        """Under `out_of_range="skip"`, how many ids of each feature have been left out so far."""
-        return dict(zip(self._names, self._skipped.tolist(), strict=True))
-
-    def id_map_stats(self) -> dict[str, "IdMapStats"]:
-        """For each table that has an id map: its hits, misses, admissions, evictions, size and capacity."""
-        maps = {table.table_name: table._directory and table._directory.map for table in self._tables()}
-        return {name: map.stats() for name, map in maps.items() if map is not None}
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        nn.Module._apply(self, fn, recurse)
-        self._count_on(self.device)
-        return self
-
-    def _count_on(self, device: torch.device) -> None:
-        if self._skips and device != self._skipped.device and device.type != "meta":
-            with torch.inference_mode(False):
-                self._skipped = self._skipped.to(device)
-
-    def _tables(self) -> Any:
-        return self._modules[self._TABLES]._modules.values()  # type: ignore[union-attr]
-
-    def _look_up(self, keys: Sequence[str], batch: Batch, recipe: str | None = None) -> Tensor:
-        if self._resolver is None:
-            vectors, skipped = lookup(recipe or self._recipe, keys, self._tables(), batch)
-        else:
-            vectors, skipped = self._resolver.look_up(recipe or self._recipe, keys, batch)
-        self._count(skipped)
-        return vectors
-
-    def _count(self, skipped: Tensor | None) -> None:
-        if self._skips and skipped is not None and not skipped.is_meta and not is_exporting():
-            self._count_on(skipped.device)
-            self._skipped += skipped.view(-1, len(self._names)).sum(0)

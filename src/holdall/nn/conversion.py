@@ -13,9 +13,10 @@ from holdall.errors import InputError
 from holdall.nn import devices
 from holdall.nn.collections import EmbeddingBagCollection, EmbeddingCollection
 from holdall.nn.config import TRAINABLE, EmbeddingBagConfig, EmbeddingConfig
-from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag, FixedTables, TableSet
+from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.table import Table
+from holdall.nn.table_set import FixedTables, TableSet
 
 Model = TypeVar("Model", bound=nn.Module)
 

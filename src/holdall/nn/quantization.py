@@ -13,7 +13,7 @@ from holdall.errors import InputError, MissingKeyError
 from holdall.kernels.rows import FORMATS
 from holdall.nn import packed
 from holdall.nn.config import DataType
-from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag, TableSet
+from holdall.nn.configured import ConfiguredEmbedding, ConfiguredEmbeddingBag
 from holdall.nn.conversion import Model, convert, is_foreign_table, is_torchrec_collection
 from holdall.nn.embeddings import Embedding, EmbeddingBag
 from holdall.nn.plan import Recipe
@@ -25,6 +25,7 @@ from holdall.nn.quantized import (
     QuantizedEmbeddingBag,
 )
 from holdall.nn.table import Table, require_whole
+from holdall.nn.table_set import TableSet
 
 _DATA_TYPES = {
     "int8": DataType.INT8, "int4": DataType.INT4, "int2": DataType.INT2, "fp8": DataType.NFP8, "fp16": DataType.FP16,

@@ -114,8 +114,9 @@ def renew_state(optimizer: torch.optim.Optimizer) -> None:
     """Give the rows that have begun since the last call a fresh state."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if directory := directory_of(parameter):
-                directory.renew(optimizer.state.get(parameter, {}), group)
+            if (directory := directory_of(parameter)) and directory.states.fresh:
+                with directory.lock:
+                    directory.states.renew(optimizer.state.get(parameter, {}), group)
 
 
 def require_whole(model: nn.Module, done: str) -> None:

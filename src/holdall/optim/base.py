@@ -252,14 +252,14 @@ def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: 
 @torch.inference_mode(False)  # or later steps could not write to it
 def new_state(shape: torch.Size, parameter: Tensor, initial: float) -> Tensor:
     if (directory := directory_of(parameter)) and directory.store:
-        return directory.new_state(shape, initial)
+        return directory.states.on_disk(shape, initial, directory.rows_in_use())
     return allocate(shape, _state_dtype(parameter), parameter.device).fill_(initial)
 
 
 @torch.inference_mode(False)
 def _copied_state(given: Tensor, parameter: Tensor) -> Tensor:
     if (directory := directory_of(parameter)) and directory.store:
-        return directory.copied_state(given)
+        return directory.states.copied_to_disk(given, directory.rows_in_use())
     return allocate(given.shape, _state_dtype(parameter), parameter.device).copy_(given.detach())
 
 

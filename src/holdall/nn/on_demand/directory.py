@@ -15,7 +15,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from holdall.errors import InputError
 from holdall.kernels import noise
@@ -23,11 +22,10 @@ from holdall.kernels.cpu.initialize import Claim, claim_rows
 from holdall.nn.config import EmbeddingConfig
 from holdall.nn.cpu.tables import fill_uniformly
 from holdall.nn.on_demand import optimizers, row_map
-from holdall.nn.on_demand.files import MappedFile, Numbers, Store
+from holdall.nn.on_demand.files import BLOCK_BYTES, MappedFile, Numbers, Store
 from holdall.nn.on_demand.pins import Pins
+from holdall.nn.on_demand.states import States
 from holdall.nn.storage import ROW_FORMATS, address
-
-BLOCK_BYTES = 16 * 2**20  # of rows that are handled at once, when all are
 
 Index = Mapping[str, NDArray[Any]]
 
@@ -45,9 +43,7 @@ class Directory:
         zeros = store.zeros if store else np.zeros
         self.map = row_map.RowMap(config.id_map, rows, zeros) if config.id_map else None
         self._used = np.zeros(0 if config.id_map else -(-rows // 8), np.uint8)
-        self._fresh: list[Numbers] = []  # rows whose optimizer state is still that of their last id, or of none
-        self._fresh_count = 0
-        self._state_files = WeakTensorKeyDictionary()  # the `MappedFile` of each state tensor
+        self.states = States(rows, store)
 
     @staticmethod
     def on_disk(config: EmbeddingConfig, block: range, dtype: torch.dtype, *, lasts: bool) -> "Directory":
@@ -98,7 +94,7 @@ class Directory:
                 self.map.load(_contents(index), self._stream().key)
             else:
                 self._used[:] = index["initialized"]
-            for rows, file in product(self.rows_in_use() if self._state_files else (), self._state_files.values()):
+            for rows, file in product(self.rows_in_use() if self.states.files else (), self.states.files.values()):
                 file.reserve(rows)
 
     def rows_in_use(self) -> Iterator[Numbers]:
@@ -132,7 +128,7 @@ class Directory:
 
     def _forget(self, seed: int) -> None:
         self.seed, self._used = seed, np.zeros(len(self._used), np.uint8)
-        self.take_fresh()
+        self.states.forget()
         if self.map is not None:
             self.map.load(row_map.NOTHING, self._stream().key)
 
@@ -156,7 +152,7 @@ class Directory:
         assert self.store
         rows = np.concatenate(found)
         rows = rows[rows.view(np.uint64) < self.rows]
-        for file in [self.store.weights, *(self._state_files.values() if learns else ())]:
+        for file in [self.store.weights, *(self.states.files.values() if learns else ())]:
             file.request(rows)
         if self.map is None:
             self.require_fit(weight)
@@ -233,53 +229,12 @@ class Directory:
     def _stream(self) -> noise.Stream:
         return noise.stream(self.seed, self.config.name, step=0)
 
-    # Optimizer state
-
     def note_fresh(self, rows: Numbers) -> None:
-        if len(rows) and (self.map is not None or self._state_files):
-            self._fresh.append(rows)
-            self._fresh_count += len(rows)
-            if self._fresh_count > 2 * self.rows:  # no optimizer has come for them
-                self.note_fresh(np.unique(self.take_fresh()))
+        """Without a map, a row begins just once, so only state that is there already needs to hear of it."""
+        if len(rows) and (self.map is not None or self.states.files):
+            self.states.note(rows)
 
-    def take_fresh(self) -> Numbers:
-        fresh, self._fresh, self._fresh_count = self._fresh, [], 0
-        return np.concatenate(fresh) if fresh else np.zeros(0, np.int64)
-
-    def renew(self, states: Mapping[str, object], group: Mapping[str, Any]) -> None:
-        if not self._fresh:
-            return
-        with self.lock:
-            self._fresh = [rows := np.concatenate(self._fresh)]
-            for name, state in states.items():
-                if isinstance(state, Tensor) and state.shape[:1] == (self.rows,) and not state.is_sparse:
-                    initial = (
-                        group["lr"] if name == "step_size" else group.get("initial_accumulator_value", 0)
-                    )  # Rprop's
-                    self.reserve(state, rows)
-                    state.index_fill_(0, torch.from_numpy(rows).to(state.device), initial)
-            self.take_fresh()
-
-    def new_state(self, shape: tuple[int, ...], initial: float) -> Tensor:
-        """A state tensor on disk. Rows that are not in use are filled as they begin."""
-        assert self.store
-        file = self.store.scratch(shape, torch.float32)
-        self._state_files[state := file.tensor.detach()] = file
-        for rows in self.rows_in_use():
-            file.reserve(rows)
-            if initial:
-                state.index_fill_(0, torch.from_numpy(rows), initial)
-        return state
-
-    def copied_state(self, given: Tensor) -> Tensor:
-        """A copy on disk, in which rows of zeros take no room."""
-        state, step = self.new_state(given.shape, 0), BLOCK_BYTES // max(1, given[:1].nbytes) + 1
-        for start in range(0, len(given), step):
-            block = given[start : start + step].detach().cpu()
-            rows = block.reshape(len(block), -1).ne(0).any(1).nonzero()[:, 0]
-            self.reserve(state, rows.numpy() + start)
-            state[rows + start] = block[rows].float()
-        return state
+    # Files
 
     def reserve(self, tensor: Tensor, rows: Numbers | range) -> None:
         """Before these rows of the weight or of a state are written."""
@@ -288,9 +243,7 @@ class Directory:
 
     def file_of(self, tensor: Tensor) -> MappedFile:
         assert self.store
-        return self._state_files.get(tensor, self.store.weights)  # type: ignore[no-any-return]
-
-    # Files
+        return self.states.files.get(tensor, self.store.weights)  # type: ignore[no-any-return]
 
     def flush(self) -> None:
         """Leave the files such that they open again."""
@@ -315,7 +268,7 @@ class Directory:
             raise InputError(
                 f"table {self.config.name!r} is OnDisk, and cannot be copied or pickled: use holdall.distributed.save"
             )
-        return type(self), (self.config, self.rows, self.first_row), (self.index(), self._fresh)
+        return type(self), (self.config, self.rows, self.first_row), (self.index(), self.states.fresh)
 
     def __setstate__(self, state: tuple[Index, list[Numbers]]) -> None:
         self.restore(state[0])
