@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from holdall.kernels.numbers import starts_of
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -46,9 +48,3 @@ class Examples:
         # Each value moves by as much as the start of its bag does.
         sources = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
         return type(self)(self.dense[rows], self.values[sources], offsets)
-
-
-def starts_of(*lengths: NDArray[np.integer | np.bool_]) -> NDArray[np.int64]:
-    """Where each of n runs starts, then where the last one ends: [n + 1]. The lengths may come in pieces."""
-    starts = np.concatenate([[0], *lengths], dtype=np.int64)
-    return np.cumsum(starts, out=starts)

@@ -102,10 +102,10 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     with job.together():
         tables = job.tables()
-        _require_fit(job.model.state_dict(keep_vars=True), document, tables)
+        _require_fit(state := job.model.state_dict(keep_vars=True), document, tables)
         if job.optimizers and len(job.optimizers) != len(document["optimizers"]):
             raise InputError(f"the checkpoint has {len(document['optimizers'])} optimizers, not {len(job.optimizers)}")
-        Materialization(job.model, torch.device("cpu")).initialize(exempt=job.model.state_dict(keep_vars=True))
+        Materialization(job.model, torch.device("cpu")).initialize(exempt=state)
         selections = {
             tables[prefix].weight: Selection(reader, prefix, each, tables[prefix]) for prefix, each in lists.items()
         }

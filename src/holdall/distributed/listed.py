@@ -15,9 +15,9 @@ from torch import Tensor
 from holdall.distributed.chunks import Reader, Rows, rows_between
 from holdall.errors import InputError
 from holdall.kernels.cpu import routing
+from holdall.kernels.numbers import Numbers
 from holdall.nn.configured import Configured
 from holdall.nn.on_demand.directory import Directory, bits_for
-from holdall.nn.on_demand.files import Numbers
 from holdall.nn.shard import Block
 
 

@@ -16,13 +16,13 @@ from zlib import crc32
 
 from holdall.errors import InputError
 from holdall.graph.stored import documents
-from holdall.graph.stored.atomic import replacing, require_writable, sole_writer, sync_folder
+from holdall.graph.stored.atomic import TEMPORARY, replacing, require_writable, sole_writer, sync_folder
 
 MANIFEST, FORMAT, VERSION = "checkpoint.json", "holdall-checkpoint", 1
 
 _PAIRS, _PLAIN = "$pairs", (str, int, float, type(None))
 _DATA = re.compile(r"data-[0-9a-f]{12}")
-_DRAFT = re.compile(r"\.holdall-[0-9a-f]{12}\.tmp")
+_DRAFT = re.compile(TEMPORARY)
 
 
 def read(path: Path) -> dict[str, Any]:

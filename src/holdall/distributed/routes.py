@@ -17,12 +17,11 @@ from torch import Tensor
 from holdall.codegen import i32, i64
 from holdall.errors import InputError
 from holdall.kernels.cpu import routing
+from holdall.kernels.numbers import Numbers, starts_of
 from holdall.nn.cpu import faults
 from holdall.nn.cpu.lookup import INDEX_TYPES
 from holdall.nn.plan import Batch, Plan, Recipe
 from holdall.nn.shard import Block, Shard
-
-Numbers = NDArray[np.int64]
 
 _BLOCK, _FIRST_PIECE, _HASH_BLOCK, _AVERAGES = range(3, 7)  # among the fields of a `routing.Route`
 
@@ -108,7 +107,7 @@ class Routes:
         routes[:, 0], routes[:, 1] = first_bags[keys][self._route_features], bags_of_features[self._route_features]
 
         length_counts = bags_of_features[self.features] * self.pools
-        length_starts, records = _starts(length_counts), np.zeros((len(self.pieces), routing.PIECE_WORDS), np.int64)
+        length_starts, records = starts_of(length_counts), np.zeros((len(self.pieces), routing.PIECE_WORDS), np.int64)
         lengths = np.zeros(length_starts[-1], np.int32)
         records[self._order, 2] = length_starts[:-1]
         good = self._launch(routing.count, plan, batch, routes, pieces=records, lengths=lengths)
@@ -116,7 +115,7 @@ class Routes:
             faults.raise_for_ids(plan, self._wholes, batch)
 
         counts = records[self._order, 0]
-        starts = _starts(counts)
+        starts = starts_of(counts)
         records[self._order, 0], records[self._order, 1] = starts[:-1], starts[1:]
         traces = learns or (not self.pools and (self._cuts_rows or not good))
         dtypes = {"rows": self.row_dtype, "weights": np.float32, "shares": np.float32, "origins": np.int64}
@@ -168,7 +167,7 @@ class Routes:
         """A ragged batch with a key for each piece of each parcel, in the form that gradients hold."""
         bags, _, lengths, rows, weights = zip(*parcels, strict=True)
         ids = np.concatenate(rows, dtype=np.int64)
-        offsets = _starts(*lengths) if self.pools else np.arange(len(ids) + 1)
+        offsets = starts_of(*lengths) if self.pools else np.arange(len(ids) + 1)
         tensor = partial(torch.as_tensor, device=device)
         sample_weights = tensor(np.concatenate(weights)) if self.weighted else None
         return Batch(tensor(ids), tensor(offsets), sample_weights, np.concatenate(bags).tolist())
@@ -179,8 +178,3 @@ def _blocks(shard: Shard, stops: dict[int, int]) -> list[tuple[int, Block]]:
     if shard.is_replica:
         return [(len(stops), shard.block)]
     return [(stops[rank], block) for rank in shard.ranks if all((block := shard.block_of(rank)).shape)]
-
-
-def _starts(*sizes: NDArray[np.integer]) -> Numbers:
-    starts = np.concatenate([[0], *sizes], dtype=np.int64)
-    return np.cumsum(starts, out=starts)

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from holdall.distributed.blocks import move
 from holdall.distributed.ids import Delivery
-from holdall.distributed.routes import Dealt, Numbers, Piece, Routes
+from holdall.distributed.routes import Dealt, Piece, Routes
 from holdall.distributed.team import Team
 from holdall.errors import HoldallError
+from holdall.kernels.numbers import Numbers, starts_of
 from holdall.nn.devices import backend
 from holdall.nn.on_demand.resolution import Planes
 from holdall.nn.plan import Batch, Feature, Place, Plan, Recipe
@@ -93,7 +94,7 @@ class Network:
 
     def totals(self, of_pieces: Any) -> list[int]:
         """For each stop."""
-        return np.diff(np.concatenate([[0], np.cumsum(of_pieces)])[self.routes.starts]).tolist()  # type: ignore[no-any-return]
+        return np.diff(starts_of(of_pieces)[self.routes.starts]).tolist()  # type: ignore[no-any-return]
 
 
 class Trip:
@@ -181,9 +182,9 @@ class Trip:
         network, (_, bags, counts, origins, *_) = self.network, self._dealt
         _, heights, starts, strides = np.array(places)[network.routes.features].T
         picked = (bags < heights) & (origins is not None)  # only in a sequence
-        sizes, first_picks = bags * network.widths, np.where(picked, np.cumsum(counts) - counts, -1)
+        sizes, first_picks = bags * network.widths, np.where(picked, starts_of(counts)[:-1], -1)
         fields = sizes, bags, network.widths, starts + network.first_columns, strides, network.adds, first_picks
         parts = np.split(np.stack(fields, axis=1), network.routes.starts[-3:-1])
         for part in parts:
-            part[:, 0] = np.cumsum(part[:, 0]) - part[:, 0]
+            part[:, 0] = starts_of(part[:, 0])[:-1]
         return parts

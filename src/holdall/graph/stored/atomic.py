@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 from holdall.errors import InputError
 
+TEMPORARY = r"\.holdall-[0-9a-f]{12}\.tmp"  # the pattern of what `temporary_in` names
+
 
 def require_writable(path: Path) -> None:
     """Raise now, not after the work, unless `path` can be made along with any folders above it."""

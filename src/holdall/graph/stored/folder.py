@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from holdall.errors import InputError
 from holdall.graph.stored import arrays, documents
-from holdall.graph.stored.atomic import draft_in, publish, require_writable, sole_writer, temporary_in
+from holdall.graph.stored.atomic import TEMPORARY, draft_in, publish, require_writable, sole_writer, temporary_in
 from holdall.graph.stored.manifest import MANIFEST, Entry, Listing, examining, files_in, read_manifest, write_manifest
 
 Part = tuple[Any, Mapping[str, NDArray[Any]]]  # a JSON document and its arrays
 
-_LEFT_BY_A_KILL = re.compile(r"\.holdall-[0-9a-f]{12}\.tmp|\w+-[0-9a-f]{12}\.(json|safetensors)")
+_LEFT_BY_A_KILL = re.compile(TEMPORARY + r"|\w+-[0-9a-f]{12}\.(json|safetensors)")
 
 
 def require_replaceable(path: Path) -> Listing:

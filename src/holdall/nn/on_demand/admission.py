@@ -12,9 +12,9 @@ from torch import Tensor
 from holdall.codegen import Compiled, Type
 from holdall.errors import TableFullError
 from holdall.kernels.cpu import id_map
+from holdall.kernels.numbers import Numbers
 from holdall.nn.lazy_gradient import LazyGradient
 from holdall.nn.on_demand.directory import Directory
-from holdall.nn.on_demand.files import Numbers
 from holdall.nn.on_demand.row_map import ENTRIES_AN_ID, ENTRY, RowMap
 
 

@@ -19,10 +19,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from holdall.errors import InputError
 from holdall.kernels import noise
 from holdall.kernels.cpu.initialize import Claim, claim_rows
+from holdall.kernels.numbers import Numbers
 from holdall.nn.config import EmbeddingConfig
 from holdall.nn.cpu.tables import fill_uniformly
 from holdall.nn.on_demand import optimizers, row_map
-from holdall.nn.on_demand.files import BLOCK_BYTES, MappedFile, Numbers, Store
+from holdall.nn.on_demand.files import BLOCK_BYTES, MappedFile, Store
 from holdall.nn.on_demand.pins import Pins
 from holdall.nn.on_demand.states import States
 from holdall.nn.storage import ROW_FORMATS, address

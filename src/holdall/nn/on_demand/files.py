@@ -22,12 +22,11 @@ from numpy.typing import DTypeLike, NDArray
 from holdall.errors import InputError
 from holdall.graph.stored import arrays
 from holdall.graph.stored.atomic import replacing, require_writable, sync_folder
+from holdall.kernels.numbers import Numbers
 
 CHUNK = 2**14  # bytes reserved at a time. Larger chunks need fewer calls, and take more of the disk for scattered rows
 SAMPLE = 16  # rows of a batch whose pages are checked. If all are in memory, asking for the rest would only cost time
 BLOCK_BYTES = 16 * 2**20  # of rows that are handled at once, when all are
-
-Numbers = NDArray[np.int64]
 
 
 class MappedFile:

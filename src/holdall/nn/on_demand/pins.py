@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from holdall.kernels.numbers import Numbers
 from holdall.nn.lazy_gradient import LazyGradient, as_rows
-from holdall.nn.on_demand.files import Numbers
 
 
 class Pins:

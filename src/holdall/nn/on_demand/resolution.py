@@ -45,10 +45,11 @@ class Planes:
         self._keys, self._planes = (np.array(each)[order] for each in (plan.key_numbers, self.of_features))
         self._tables = np.array([features[number].table for number in order])
         self._firsts = np.searchsorted(self._tables, range(len(plan.recipe.tables) + 1)).tolist()  # of each table's
+        self._slices = [*map(slice, self._firsts, self._firsts[1:])]
 
     def resolve(self, tables: Sequence[Any], batch: Batch) -> Tensor:
         """[planes × ids], on the tables' device. Keys that a plane has no reader for are left as garbage."""
-        weights, batch = weights_of(tables), self._on_host(tables, batch)
+        batch = self._on_host(weights := weights_of(tables), batch)
         directories, size = [table._directory for table in tables], len(batch.ids)
         # A pass that is being recomputed for its backward must find what it found before.
         trains = torch._C._current_graph_task_id() < 0
@@ -72,7 +73,7 @@ class Planes:
 
         with ExitStack() as locks:
             facts, on_disk = [], []
-            for directory, weight, own, learning in zip(directories, weights, self._slices(), learns, strict=True):
+            for directory, weight, own, learning in zip(directories, weights, self._slices, learns, strict=True):
                 map = directory and directory.map
                 facts.append((0, weight.shape[0], 0) if map is None else (map.address, 0, learning))
                 if directory is not None:
@@ -88,12 +89,9 @@ class Planes:
             self._admit(readings, batch, directories, weights)
         return result if result.is_cpu else result.copy_(torch.from_numpy(rows))
 
-    def _slices(self) -> list[slice]:
-        return [*map(slice, self._firsts, self._firsts[1:])]
-
-    def _on_host(self, tables: Sequence[Any], batch: Batch) -> Batch:
+    def _on_host(self, weights: Sequence[Tensor], batch: Batch) -> Batch:
         self.plan.require_batch(batch)
-        self.plan.output_shape(self.plan.widths(weights_of(tables)), batch)
+        self.plan.output_shape(self.plan.widths(weights), batch)
         if batch.bags_per_key is not None:
             self.plan.require_batch_sizes(batch)
         return Batch(batch.ids.cpu(), batch.offsets.cpu(), None, batch.bags_per_key).plain()
@@ -111,7 +109,7 @@ class Planes:
 
     def _admit(self, readings: Any, batch: Batch, directories: Sequence[Any], weights: Sequence[Tensor]) -> None:
         if (missed := np.add.reduceat(readings[:, MISSED] * readings[:, LEARNS], self._firsts[:-1])).any():
-            tables = zip(directories, weights, map(readings.__getitem__, self._slices()), missed.tolist(), strict=True)
+            tables = zip(directories, weights, map(readings.__getitem__, self._slices), missed.tolist(), strict=True)
             wanting = [Wanting(each, each.map, weight, own, count) for each, weight, own, count in tables if count]
             Admission(wanting, batch.ids, INDEX_TYPES[batch.ids.dtype]).run()
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from holdall.errors import InputError
 from holdall.kernels.cpu import id_map
 from holdall.kernels.cpu.hash_table import WAYS
+from holdall.kernels.numbers import Numbers
 from holdall.nn.config import IdMap
 
 ENTRY = np.dtype([("id", np.int64), ("score", np.uint32), ("row", np.uint32)])
@@ -18,7 +19,6 @@ WAITING = (2**17, 2**24)  # the waiting list has an entry for each row, within t
 HEAP_SHARE = 8  # the heap takes one id in so many: a larger one needs fewer scans of the table, and more work for each
 SCAN = 2**20  # entries at a time, which bounds the memory of a pass over the table
 
-Numbers = NDArray[np.int64]
 Zeros = Callable[[int, DTypeLike], NDArray[Any]]
 
 

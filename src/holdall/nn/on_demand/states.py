@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from holdall.nn.on_demand.files import BLOCK_BYTES, Numbers, Store
+from holdall.kernels.numbers import Numbers
+from holdall.nn.on_demand.files import BLOCK_BYTES, Store
 
 
 class States:
