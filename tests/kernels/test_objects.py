@@ -6,7 +6,7 @@ import pytest
 
 from holdall.codegen import Target, i32, i64, llvm
 from holdall.kernels import rules
-from holdall.kernels.cpu import grouping, hashing, initialize, lookup, quantize, reduce, update
+from holdall.kernels.cpu import columns, grouping, hashing, initialize, lookup, quantize, reduce, update
 from holdall.kernels.rows import BF16, FP8, FP16, FP32, INT2, INT4, INT8
 
 TARGETS = [
@@ -33,6 +33,7 @@ KERNELS = [
     (reduce.sum_squares, 19),
     (initialize.fill_uniform, FP16),
     (hashing.hash_strings, None),
+    *((kernel, None) for kernel in (columns.find_bytes, columns.find_places, columns.add_to_counts)),
 ]
 
 

@@ -3,36 +3,71 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from holdall.codegen import AddressOf, Builder, Job, Number, Pointer, Value, generated, i64, u8, u32, u64
+from holdall.codegen import AddressOf, Builder, Job, Number, Pointer, Value, generated, i32, i64, u8, u32, u64
 from holdall.errors import InputError
 
 _P1, _P2, _P3 = 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9
 _P4, _P5 = 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5
+LANES = 8
+SHORT = 16  # strings of fewer bytes are hashed side by side, and so many bytes are read of each
 
 
-def xxh64(offsets: NDArray[np.integer], data: NDArray[np.uint8]) -> NDArray[np.uint64]:
+def xxh64(offsets: NDArray[np.int32], data: NDArray[np.uint8]) -> NDArray[np.uint64]:
     """The hash of each `data[offsets[i]:offsets[i + 1]]`, which is how Arrow lays out text."""
-    bounds, data = np.ascontiguousarray(offsets, np.int64), np.ascontiguousarray(data, np.uint8)
-    if bounds.ndim != 1 or not bounds.size or bounds[0] < 0 or bounds[-1] > data.size or (np.diff(bounds) < 0).any():
-        raise InputError(f"the offsets of a text column must rise within its {data.size} bytes")
-    hashes = np.empty(bounds.size - 1, np.uint64)
-    job = Strings.new(offsets=bounds.ctypes.data, data=data.ctypes.data, hashes=hashes.ctypes.data, count=hashes.size)
+    bounds, data = np.ascontiguousarray(offsets, np.int32), np.ascontiguousarray(data, np.uint8)
+    hashes = np.empty(max(0, bounds.size - 1), np.uint64)
+    job = Strings.new(offsets=bounds.ctypes.data, data=data.ctypes.data, size=data.size, hashes=hashes.ctypes.data)
+    job.count = hashes.size
     hash_strings.compiled(None).launch(job)
+    if job.refused or not bounds.size:
+        raise InputError(f"the offsets of a text column must rise within its {data.size} bytes")
     return hashes
 
 
 class Strings(Job):
-    offsets = AddressOf(i64)
+    offsets = AddressOf(i32)
     data = AddressOf(u8)
+    size = Number(i64)
     hashes = AddressOf(u64)
     count = Number(i64)
+    refused = Number(i64)
 
 
 @generated
 def hash_strings(k: Builder, spec: None, job: Strings) -> None:
-    offsets, data, hashes = job.offsets, job.data, job.hashes
-    with k.loop(job.count) as i:
-        hashes[i] = _hash(k, data + offsets[i], offsets[i + 1] - offsets[i])
+    offsets, data, size, hashes, count = job.offsets, job.data, job.size, job.hashes, job.count
+    with k.loop(0, count, LANES) as first:
+        with k.when(first + LANES <= count):
+            starts, ends = ((offsets + first + shift).load(LANES).to(i64) for shift in (0, 1))
+            short = (ends - starts).within(SHORT) & starts.within((size - SHORT).maximum(0))
+            with k.when(short.fold(Value.__and__)):
+                (hashes + first).store(_hash_short(k, data, starts, (ends - starts).view(u64)))
+                k.continue_()
+        with k.loop(first, (first + LANES).minimum(count)) as i:
+            start, end = offsets[i].to(i64), offsets[i + 1].to(i64)
+            with k.when((start < 0) | (end < start) | (end > size), rarely=True):
+                job.refused = 1
+                k.return_()
+            hashes[i] = _hash(k, data + start, end - start)
+
+
+def _hash_short(k: Builder, data: Pointer, starts: Value, sizes: Value) -> Value:
+    """Of a vector of strings. Each takes every step and keeps those that it needs, since sizes cannot be foreseen."""
+
+    def words(places: Value) -> Value:
+        loaded = k.constant(0, sizes.type)
+        for lane in range(LANES):
+            loaded = loaded.with_lane(lane, (data + places.lane(lane)).view(u64)[0])
+        return loaded
+
+    state = sizes + _P5
+    state = (sizes & 8 != 0).where(_take_eight(state, words(starts)), state)
+    rest = words(starts + (sizes & 8).view(i64))
+    state = (sizes & 4 != 0).where(_take_four(state, rest & 0xFFFF_FFFF), state)
+    rest >>= (sizes & 4) * 8
+    for byte in range(3):
+        state = (sizes & 3 > byte).where(_take_one(state, rest >> 8 * byte & 0xFF), state)
+    return _finish(state)
 
 
 def _hash(k: Builder, text: Pointer, size: Value) -> Value:
@@ -48,14 +83,29 @@ def _hash(k: Builder, text: Pointer, size: Value) -> Value:
     state += size.to(u64)
 
     with k.loop(size & ~31, size & ~7, 8) as at:
-        state.set(_rotate(state ^ _absorb(0, (text + at).view(u64)[0]), 27) * _P1 + _P4)
+        state.set(_take_eight(state, (text + at).view(u64)[0]))
     with k.loop(size & ~7, size & ~3, 4) as at:
-        state.set(_rotate(state ^ (text + at).view(u32)[0].to(u64) * _P1, 23) * _P2 + _P3)
+        state.set(_take_four(state, (text + at).view(u32)[0].to(u64)))
     with k.loop(size & ~3, size) as at:
-        state.set(_rotate(state ^ text[at].to(u64) * _P5, 11) * _P1)
+        state.set(_take_one(state, text[at].to(u64)))
+    return _finish(state)
 
-    state.set((state ^ state >> 33) * _P2)
-    state.set((state ^ state >> 29) * _P3)
+
+def _take_eight(state: Value, word: Value) -> Value:
+    return _rotate(state ^ _absorb(0, word), 27) * _P1 + _P4
+
+
+def _take_four(state: Value, word: Value) -> Value:
+    return _rotate(state ^ word * _P1, 23) * _P2 + _P3
+
+
+def _take_one(state: Value, byte: Value) -> Value:
+    return _rotate(state ^ byte * _P5, 11) * _P1
+
+
+def _finish(state: Value) -> Value:
+    state = (state ^ state >> 33) * _P2
+    state = (state ^ state >> 29) * _P3
     return state ^ state >> 32
 
 
