@@ -29,6 +29,8 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.id_maps
 	$(BIN)/python -m benchmarks.cold_start
+	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.load
 
 .venv/holdall: pyproject.toml requirements/torch.txt
 	$(PYTHON) -m venv .venv

@@ -4,13 +4,19 @@ import argparse
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import pyarrow as pa
 
-from holdall.app.fit import fit
-from holdall.app.metrics import auc
-from holdall.data import Examples, LabelReader, open_source, prepare
+import holdall
+from holdall.app.metrics import Metrics
+from holdall.app.saved import TrainedModel
+from holdall.app.training.network import Network
+from holdall.data.files import Reading, open_source
+from holdall.data.targets import Targets
 from holdall.graph.ops import Linear
+from holdall.graph.stored.folder import read_folder
 from holdall.graph.tables import tables_of
 
 DATA = Path(__file__).parents[1] / "../shared/data"
@@ -31,21 +37,29 @@ class Trial:
 
     def __init__(self, name, seed, data):
         label, drop = SETS[name]
-        prepared = prepare(open_source(data / name / "train.csv"), label, drop=drop, seed=seed, progress=_quiet)
-        self._network, _ = fit(prepared, seed=seed, progress=_quiet)
-        rows = np.random.default_rng(seed).permutation(np.flatnonzero(~prepared.held_out))
-        self._calibration = prepared.examples.take(rows[:CALIBRATION_ROWS])
-        batches = [*open_source(data / name / "test.csv").batches([*prepared.encoding.columns, label])]
-        self._examples = [Examples.join(prepared.encoding.encode(batch)) for batch in batches]
-        self._labels = np.concatenate([batch.read(label, LabelReader()) for batch in batches])
+        with TemporaryDirectory() as folder:
+            holdall.train(
+                data / name / "train.csv", label=label, drop=drop, seed=seed, out=(model := Path(folder, "m"))
+            )
+            encoding, weights = TrainedModel.load(model).encoding, read_folder(model, ["weights"], verify=False)
+            self._network = Network.from_stored(encoding, weights["weights"])
+        rows, _ = _encoded(data / name / "train.csv", encoding)
+        self._calibration = rows.take(np.random.default_rng(seed).permutation(len(rows))[:CALIBRATION_ROWS])
+        self._rows, self._labels = _encoded(data / name / "test.csv", encoding)
 
     def measure(self, tables=None, dense="fp32", calibrated=False):
-        """Test AUC, and the bytes of the tables and of the layers' matrices."""
+        """Test AUC and log loss, and the bytes of the tables and of the layers' matrices."""
         trained = self._network.compiled(tables, dense, [self._calibration] * calibrated)
-        graph, logits = trained.model._graph, np.concatenate([*map(trained.logits, self._examples)])
+        graph, metrics = trained.model._graph, Metrics.of(trained.logits(self._rows), self._labels)
         layers = [node.inputs[1 : 1 + node.op.arrays] for node in graph.nodes if isinstance(node.op, Linear)]
         layer_bytes = sum(tensor.op.array.nbytes for layer in layers for tensor in layer)
-        return auc(logits, self._labels), sum(table.bytes for table in tables_of(graph)), layer_bytes
+        return metrics.auc, metrics.logloss, sum(table.bytes for table in tables_of(graph)), layer_bytes
+
+
+def _encoded(path, encoding):
+    targets = Targets(encoding.label, None)
+    batches = [*open_source(path, encoding.expected, Reading()).batches([*encoding.kinds, *targets.columns])]
+    return pa.concat_batches([*map(encoding.encode, batches)]), np.concatenate([targets.read(b)[0] for b in batches])
 
 
 def main():
@@ -62,15 +76,12 @@ def main():
             trial = Trial(name, seed, arguments.data)
             for variant, options in VARIANTS.items():
                 results[variant].append(trial.measure(**options))
+        print(f"<!-- {name}, AUC and log loss by seed: {[f'{run[0]:.4f} {run[1]:.4f}' for run in results['fp32']]} -->")
         for variant, runs in results.items():
-            score, tables, layers = map(mean, zip(*runs, strict=True))
+            score, _, tables, layers = map(mean, zip(*runs, strict=True))
             changes = [run[0] - base[0] for run, base in zip(runs, results["fp32"], strict=True)]
             sizes = f"{tables / 1000:.1f} | {layers / 1000:.1f}"
             print(f"| {name} | {variant} | {sizes} | {score:.4f} | {mean(changes):+z.5f} | {min(changes):+z.5f} |")
-
-
-def _quiet(*_):
-    pass
 
 
 if __name__ == "__main__":

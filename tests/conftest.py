@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter, defaultdict
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -174,3 +175,23 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Spares training the seconds of compiling: it saves the weights alone, and its report has no tables."""
+    from holdall.app.training import findings
+    from holdall.app.training.network import Network
+    from holdall.graph.stored.folder import write_folder
+
+    def eager(network, _):
+        return SimpleNamespace(
+            encoding=network.encoding,
+            logits=lambda rows: network.logits(rows) * network.calibration[0] + network.calibration[1],
+            save=lambda path, weights: write_folder(
+                path, {"encoding": network.encoding.to_stored(), "weights": weights}
+            ),
+        )
+
+    monkeypatch.setattr(Network, "compiled", eager)
+    monkeypatch.setattr(findings, "_tables", lambda *_: [])

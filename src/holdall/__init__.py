@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from holdall import distributed, models, optim
+    from holdall.app.api import predict, train
     from holdall.capture import compile
     from holdall.errors import HoldallError
     from holdall.graph.stored import load
@@ -54,8 +55,10 @@ __all__ = [
     "load",
     "models",
     "optim",
+    "predict",
     "quantize",
     "synchronize",
+    "train",
 ]
 
 _PACKAGES = ("distributed", "models", "optim")
@@ -63,6 +66,7 @@ _HOMES = {  # any other name is in `nn`
     "HoldallError": "errors",
     "load": "graph.stored",
     "compile": "capture",
+    **dict.fromkeys(("predict", "train"), "app.api"),
     **dict.fromkeys(("JaggedTensor", "KeyedJaggedTensor", "KeyedTensor", "collate"), "jagged"),
 }
 

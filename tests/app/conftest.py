@@ -1,7 +1,7 @@
 import pytest
 
+from holdall import train
 from holdall.app.clicks import LABEL, click_log
-from holdall.app.train import train
 from tests.data.files import write
 
 
@@ -11,5 +11,5 @@ def clicks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clicks")
     log, _ = click_log(25_000)
     write(folder / "test.csv", log[20_000:])
-    train(write(folder / "train.csv", log[:20_000]), label=LABEL, out=folder / "model")
+    train(write(folder / "train.csv", log[:20_000]), label=LABEL, out=folder / "model", epochs=6)
     return folder

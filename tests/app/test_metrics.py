@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from holdall.app.metrics import Metrics, probabilities
+from holdall.app.metrics import EXACT_SCORES, Metrics, Tally, probabilities
 
 
 @pytest.mark.parametrize("decimals", [0, 1, 6])
@@ -13,6 +13,16 @@ def test_metrics_agree_with_scikit_learn_with_and_without_ties(decimals):
     metrics = Metrics.of(logits, labels)
     assert metrics.auc == pytest.approx(roc_auc_score(labels, logits), abs=1e-12)
     assert metrics.logloss == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits.astype(float)))), abs=1e-12)
+
+
+def test_weights_agree_with_scikit_learn_and_many_rows_hardly_move_the_auc():
+    random, tally = np.random.default_rng(0), Tally()
+    logits, weights = random.normal(size=3 * EXACT_SCORES).astype(np.float32), random.random(3 * EXACT_SCORES)
+    labels = random.random(len(logits)) < probabilities(logits - 2)
+    for rows in np.array_split(np.arange(len(logits)), 7):
+        tally.add(logits[rows], labels[rows], weights[rows])
+    assert tally.metrics().auc == pytest.approx(roc_auc_score(labels, logits, sample_weight=weights), abs=1e-6)
+    assert tally.metrics().logloss == pytest.approx(log_loss(labels, probabilities(logits), sample_weight=weights))
 
 
 def test_extreme_logits_stay_finite():

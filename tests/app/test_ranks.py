@@ -9,15 +9,16 @@ import numpy as np
 import pytest
 
 import holdall
-from holdall.app import fit
-from holdall.app.clicks import LABEL, click_log
-from holdall.app.ranks import Ranks
+from holdall.app.clicks import click_log
 from holdall.app.saved import TrainedModel
-from holdall.app.train import train
-from holdall.data import open_source
+from holdall.app.training import learner
+from holdall.app.training.crew import ALONE
+from holdall.app.training.ranks import Ranks
+from holdall.data.files import open_source
 from holdall.distributed import team
 from holdall.graph.stored.folder import read_folder
-from tests.data.files import prepared, write
+from tests.app.training import Stop, run_job
+from tests.data.files import write
 from tests.distributed import ranks as processes
 
 pytestmark = pytest.mark.long
@@ -28,6 +29,7 @@ TOLERANCE = 1e-4  # in any weight
 def assert_same_model(path, other):
     for part in ("encoding", "weights"):
         (document, arrays), expected = (read_folder(each, [part], verify=True)[part] for each in (path, other))
+        assert document.pop("calibration", 0) == pytest.approx(expected[0].pop("calibration", 0), abs=TOLERANCE)
         assert (document, arrays.keys()) == (expected[0], expected[1].keys())
         for name, array in arrays.items():
             if array.dtype == np.float32:
@@ -49,7 +51,7 @@ def data(tmp_path):
 
 def _train(data, **options):
     try:
-        return train(data, label=LABEL, out=data.parent / "model", crew=Ranks(), **options) is not None
+        return run_job(data, data.parent / "model", Ranks(), **options) is not None
     except (holdall.HoldallError, OSError) as error:
         return str(error)
 
@@ -57,26 +59,30 @@ def _train(data, **options):
 def _train_every_kind(rank, size, data):
     kinds = {"t0": "row_wise", "t1": "table_wise", "t2": "row_wise", "t3": "row_wise"}  # these have id maps
     kinds |= {"t4": "replicated", "t5": "column_wise"}
-    with patch("holdall.app.ranks.plan", partial(holdall.distributed.plan, overrides=kinds)):
-        with patch("holdall.app.train.open_source", None if rank else open_source):
+    with patch("holdall.distributed.plan", partial(holdall.distributed.plan, overrides=kinds)):
+        with patch("holdall.data.training.preparation.open_source", None if rank else open_source):
             return _train(data, seed=3)
 
 
 def test_every_kind_of_block_is_gathered(ranks, data, tmp_path):
-    assert ranks(3, _train_every_kind, data) == [True, False, False]
-    train(data, label=LABEL, out=tmp_path / "alone", seed=3)
+    assert ranks(3, _train_every_kind, data) == [True] * 3
+    run_job(data, tmp_path / "alone", seed=3)
     assert_same_model(tmp_path / "model", tmp_path / "alone")
 
 
-def _deal(rank, size, data):
-    return Ranks().deal(None if rank else prepared(data, label=LABEL))
+def _stop_and_resume(rank, size, data):
+    with pytest.raises(KeyboardInterrupt):
+        run_job(data, data.parent / "resumed", Ranks(), progress=Stop(33) if rank else None)
+    run_job(data, data.parent / "resumed", Ranks(), resume=True)
+    run_job(data, data.parent / "unbroken", Ranks())
+    return _train(data, init_from=data.parent / "unbroken")
 
 
-def test_each_row_goes_to_one_rank(ranks, data):
-    whole = prepared(data, label=LABEL)
-    for rank, share in enumerate(ranks(3, _deal, data)):
-        np.testing.assert_equal(vars(share.examples), vars(whole.examples.take(np.arange(rank, 1_500, 3))))
-        np.testing.assert_equal(share.labels, whole.labels[rank::3])
+def test_an_interruption_of_any_rank_is_resumed_exactly_and_a_model_goes_on(ranks, data, tmp_path):
+    assert ranks(2, _stop_and_resume, data) == [True, True]
+    assert (tmp_path / "resumed/manifest.json").read_text() == (tmp_path / "unbroken/manifest.json").read_text()
+    run_job(data, tmp_path / "alone", ALONE, init_from=tmp_path / "unbroken")
+    assert_same_model(tmp_path / "model", tmp_path / "alone")
 
 
 def _work_long(rank, size):
@@ -90,7 +96,7 @@ def test_the_others_wait_longer_than_the_time_out_for_a_leader_at_work(ranks):
 
 
 def _diverge(rank, size, data):
-    with patch.dict(fit.DENSE_SETTINGS, lr=1e30):
+    with patch.dict(learner.DENSE_SETTINGS, lr=1e30):
         return _train(data)
 
 

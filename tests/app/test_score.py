@@ -1,3 +1,4 @@
+import csv
 import shutil
 
 import numpy as np
@@ -7,15 +8,27 @@ import pyarrow.csv as arrow_csv
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
+import holdall
 from holdall.app.clicks import LABEL
-from holdall.app.score import Scored, evaluate, predict
-from holdall.app.train import train
-from holdall.data import delimited
+from holdall.app.records import score_records
+from holdall.app.saved import TrainedModel
+from holdall.app.score import Scorer
+from holdall.data.files import Reading, text
 from holdall.errors import InputError
 from holdall.graph.stored.folder import read_folder, write_folder
 from tests.data.files import write
 
 HEADER = "user_id,item_id,topics,device,hour,price\n"
+
+
+def evaluate(model, data, weight=None):
+    return Scorer(model, data, Reading()).evaluate(weight)
+
+
+def predict(model, data, out, keep=(), **reading):
+    """Returns the warnings."""
+    (scorer := Scorer(model, data, Reading(**reading))).write(out, keep)
+    return scorer.warnings
 
 
 @pytest.fixture
@@ -35,14 +48,16 @@ def table(clicks):
 
 
 def test_evaluate_agrees_with_scikit_learn_on_the_predicted_scores(clicks, table, scores_of):
-    metrics, scored = evaluate(clicks / "model", clicks / "test.csv")
+    metrics = evaluate(clicks / "model", clicks / "test.csv")
     scores, labels = scores_of("a.csv", table), table[LABEL].to_numpy()
     assert metrics.auc == pytest.approx(roc_auc_score(labels, scores), abs=1e-6)
     assert metrics.logloss == pytest.approx(log_loss(labels, scores), abs=1e-6)
-    assert (metrics.rows, scored) == (len(table), Scored(len(table), {}, {}, {}))
+    assert metrics.rows == len(table)
+    weighted = evaluate(clicks / "model", table, weight="Hour")
+    assert weighted.auc == pytest.approx(roc_auc_score(labels, scores, sample_weight=table["hour"]), abs=1e-6)
 
 
-def test_scores_do_not_depend_on_the_format_or_the_other_columns(table, scores_of):
+def test_scores_do_not_depend_on_the_format_or_the_other_columns(clicks, table, scores_of):
     stored = {
         "extra": pa.nulls(len(table)),
         "price": table["price"].cast(pa.float32()),
@@ -52,17 +67,59 @@ def test_scores_do_not_depend_on_the_format_or_the_other_columns(table, scores_o
         "item_id": table["item_id"].cast(pa.float64()),
         "user_id": table["user_id"].cast(pa.uint16()),
     }
-    np.testing.assert_array_equal(scores_of("a.parquet", stored), scores_of("a.csv", table))
+    expected = scores_of("a.csv", table)
+    np.testing.assert_array_equal(scores_of("a.parquet", stored), expected)
+    np.testing.assert_array_equal(
+        scores_of("a.jsonl", table.rename_columns(["User ID", *table.column_names[1:]])), expected
+    )
+    np.testing.assert_array_equal(holdall.predict(clicks / "model", table.to_pandas()), expected.astype(np.float32))
+
+
+def test_a_record_gets_its_file_s_score_in_any_company(clicks, table):
+    model, good = TrainedModel.load(clicks / "model"), table[:50].to_pylist()
+    odd = [{"price": "1,234"}, {"user_id": [1, 2]}, {"hour": {"a": 1}}, {"topics": [[1]]}, {"item_id": 1e20}, {"z": 1}]
+    fine = [
+        {},
+        {"user_id": 2**70, "item_id": 0.5, "topics": ["film", 3], "device": True, "hour": "3", "PRICE": 10**400},
+    ]
+    scores, problems = score_records(model, odd + fine + good)
+    assert [problem.split(":")[0] for problem in problems.values()] == [
+        *(f"column {name!r}" for each in odd[:-1] for name in each),
+        "none of its keys is a column of the model",
+    ]
+    np.testing.assert_array_equal(scores[-50:], holdall.predict(clicks / "model", table[:50]))
+    assert [score_records(model, [record])[0][0] for record in fine] == [*scores[len(odd) : -50]]
+
+
+def test_kept_columns_come_through_and_formulas_stay_text(clicks, table, tmp_path):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "-inf"]
+    others = ["-5", "+1.5e3", " padded ", 'a,"b"\nc', "007", "", "a=b"]
+    rows = table[:14].append_column("=note", pa.array(formulas + others))
+    predict(clicks / "model", write(tmp_path / "a.parquet", rows), tmp_path / "out.csv", ["=NOTE", "price", "0"])
+    header, *lines = csv.reader((tmp_path / "out.csv").open(newline=""))
+    notes, prices, users, scores = zip(*lines, strict=True)
+    assert (header, [*notes]) == (["'=note", "price", "user_id", "score"], [f"'{each}" for each in formulas] + others)
+    assert [float(each) if each else None for each in prices] == rows["price"].to_pylist()
+    assert [*map(int, users)] == rows["user_id"].to_pylist()
+    np.testing.assert_array_equal(np.float32(scores), holdall.predict(clicks / "model", rows))
+
+
+def test_a_skipped_row_keeps_its_place(clicks, tmp_path):
+    good = "1,1,film,phone,1,1\n"
+    data = write(tmp_path / "a.csv", HEADER + good + "2,1,film,phone,noon,1\n3,3\n" + good)
+    warnings = predict(clicks / "model", data, tmp_path / "out.csv", ["user_id"], skip_bad_rows=True)
+    _, first, *others = (tmp_path / "out.csv").read_text().splitlines()
+    assert (others, warnings[0]) == (["2,nan", ",nan", first], "skipped 2 bad rows")
 
 
 def test_scores_follow_their_rows_across_batches(table, scores_of, monkeypatch):
     whole, order = scores_of("a.csv", table), np.random.default_rng(0).permutation(len(table))
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 10_000)
     np.testing.assert_allclose(scores_of("b.csv", table.take(order)), whole[order], atol=1e-6)
 
 
 def test_missing_values_and_unseen_ids_get_a_score(scores_of):
-    scores = scores_of("a.csv", HEADER + ",,,,,\nnew,new,new|new,new,-5,inf\n")
+    scores = scores_of("a.csv", HEADER + "1,,,,,\nnew,new,new|new,new,-5,inf\n")
     assert len(scores) == 2
     assert ((scores > 0) & (scores < 1)).all()
 
@@ -73,19 +130,23 @@ def test_no_rows_give_no_scores(scores_of):
 
 def test_ids_spelled_another_way_are_reported(clicks, tmp_path):
     data = write(tmp_path / "a.csv", HEADER + "1,1,film,PHONE,1,1\n" * 30)
-    assert predict(clicks / "model", data, out=tmp_path / "scores.csv").mostly_unseen == {"device": 1}
+    with pytest.warns(UserWarning, match="100% of the ids in column 'device' are unknown"):
+        holdall.predict(clicks / "model", data)
 
 
+@pytest.mark.long
 def test_unseen_ids_are_reported_in_a_column_that_is_also_a_number(tmp_path):
     x = np.random.default_rng(0).integers(200, size=4000)
-    fitted = train(write(tmp_path / "a.csv", {"x": 2 * x, "y": x % 2}), label="y", out=tmp_path / "model")
-    assert [feature.kind for feature in fitted.model.encoding.features.values()] == ["number", "id"]
-    scored = predict(tmp_path / "model", write(tmp_path / "b.csv", {"x": 2 * x + 1}), out=tmp_path / "scores.csv")
-    assert scored.mostly_unseen == {"x": 1}
+    with pytest.warns(UserWarning, match="gives the label away"):
+        assert holdall.train({"x": 2 * x, "y": x % 2}, label="y", out=tmp_path / "model").columns == {
+            "x": "number + id"
+        }
+    with pytest.warns(UserWarning, match="100% of the ids in column 'x' are unknown"):
+        holdall.predict(tmp_path / "model", {"x": 2 * x + 1})
 
 
 def test_a_failed_prediction_keeps_the_old_scores(clicks, tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 256)
     data = write(tmp_path / "a.csv", HEADER + "1,1,film,phone,1,1\n" * 100 + "1,1,film,phone,noon,1\n")
     out = write(tmp_path / "scores.csv", "old")
     with pytest.raises(InputError, match="line 102, column 'hour': 'noon'"):
@@ -142,7 +203,10 @@ IDS = TABLE.replace("weight", "id_map.ids")
 MALFORMED = [
     ("graph", "hashed by", lambda encoding, *_: encoding["hash"].update(version=2)),
     ("graph", "lacks its label", lambda encoding, *_: encoding.update(features=[])),
-    ("graph", "know the feature", lambda encoding, *_: encoding["features"][0].update(kind="time")),
+    ("graph", "know the feature", lambda encoding, *_: encoding["features"][0].update(kind="text")),
+    ("graph", "do not go together", lambda encoding, *_: encoding["features"][1].update(column="topics")),
+    ("graph", "no option", lambda encoding, *_: encoding["options"].update(topics="")),
+    ("graph", "not among its 3 columns", lambda encoding, *_: encoding.update(width=3)),
     ("graph", "t5.knots is missing", lambda _, knots, *__: knots.pop("t5.knots")),
     ("graph", "increasing", lambda _, knots, *__: knots["t5.knots"].put(0, 1e300)),
     ("graph", "t0.keys.*train it again", lambda _, knots, *__: knots.update({"t0.keys": np.arange(3)})),
@@ -153,7 +217,8 @@ MALFORMED = [
     ("weights", "know the architecture", lambda _, __, network, weights: network.update(over_layers=[64, 2])),
     ("weights", "do not fit", lambda _, __, network, weights: weights.update({TABLE: weights[TABLE][:1]})),
     ("weights", "do not fit.*id_map.ids", lambda _, __, network, weights: weights.pop(IDS)),
-    ("weights", "an id twice", lambda _, __, network, weights: weights[IDS].fill(7)),
+    ("weights", "does not rise", lambda _, __, network, weights: weights[IDS].fill(7)),
+    ("weights", "calibration", lambda _, __, network, weights: network.update(calibration=[-1.0, 0.0])),
     ("encoding", "neither a graph", lambda *_: None),
 ]
 

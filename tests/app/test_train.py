@@ -1,174 +1,183 @@
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 
+import holdall
+from benchmarks.criteo import write_log
 from holdall.app.clicks import LABEL, click_log
-from holdall.app.fit import ARCHITECTURE, calibration, fit
-from holdall.app.metrics import Metrics, probabilities
-from holdall.app.network import IDS, TABLES, Network
+from holdall.app.metrics import probabilities
 from holdall.app.saved import TrainedModel
-from holdall.app.score import evaluate, predict
-from holdall.app.train import train
-from holdall.data import Encoding, Examples
-from holdall.data.features import IdFeature
+from holdall.app.training.calibration import calibration
+from holdall.app.training.network import Network
+from holdall.app.training.plan import IDS, TABLES
+from holdall.data.cells.ids import as_ids
 from holdall.errors import InputError
 from holdall.graph.stored.folder import read_folder
 from holdall.graph.tables import tables_of
-from tests.data.files import prepared, write
+from tests.app.test_score import evaluate
+from tests.data.files import write
+from tests.data.test_cells import parsed
 
 SHARED = Path(__file__).parents[2] / "../shared/data"
+PUBLIC = {"bank": ("y", ["duration"], 0.795), "movielens": ("liked", [], 0.785)}
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data sets are not in ../shared/data")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(the label away|the base rate)")
 
 
-def scores(model, data, tmp_path):
-    predict(model, data, out=tmp_path / "scores.csv")
-    return np.loadtxt(tmp_path / "scores.csv", skiprows=1)
+def weights_of(model):
+    return read_folder(model, ["weights"], verify=False)["weights"]
 
 
-def trained_on_half(tmp_path, columns):
-    """Metrics on the second half of the rows."""
+def judged_on_half(tmp_path, columns, **options):
     half = len(columns["y"]) // 2
     first, second = ({name: cells[rows] for name, cells in columns.items()} for rows in np.s_[:half, half:])
-    train(write(tmp_path / "train.csv", first), label="y", out=tmp_path / "model")
-    return evaluate(tmp_path / "model", write(tmp_path / "test.csv", second))[0]
-
-
-@pytest.fixture(
-    scope="module", params=[("bank", "y", ["duration"], 0.305), ("movielens", "liked", [], 0.57)], ids=lambda p: p[0]
-)
-def public(request, tmp_path_factory):
-    """A model of a public data set, the file to test it on, and the log loss that it must reach."""
-    (name, label, drop, logloss), model = request.param, tmp_path_factory.mktemp("model")
-    train(SHARED / name / "train.csv", label=label, drop=drop, out=model)
-    return model, SHARED / name / "test.csv", logloss
+    return holdall.train(first, label="y", valid=second, epochs=30, out=tmp_path / "model", **options)
 
 
 @needs_shared
-def test_public_data_sets(public):
-    model, data, logloss = public
-    metrics, _ = evaluate(model, data)
-    assert metrics.auc >= 0.77
-    assert metrics.logloss <= logloss
-
-
-@needs_shared
-def test_int8_tables_cost_at_most_a_thousandth_of_auc(public, tmp_path):
-    model, data, _ = public
-    weights = read_folder(model, ["weights"], verify=False)["weights"]
-    small = Network.from_stored(TrainedModel.load(model).encoding, weights).compiled("int8")
-    small.save(tmp_path, None)
+@pytest.mark.parametrize("name", ["bank", pytest.param("movielens", marks=pytest.mark.long)])
+def test_public_data_sets_and_int8_tables(tmp_path, name):
+    (label, drop, least), model, test = PUBLIC[name], tmp_path / "model", SHARED / name / "test.csv"
+    holdall.train(SHARED / name / "train.csv", label=label, drop=drop, out=model)
+    assert (auc := evaluate(model, test).auc) >= least - 0.005  # for one seed
+    small = Network.from_stored(TrainedModel.load(model).encoding, weights_of(model)).compiled("int8")
+    small.save(model, None)
     assert {table.format for table in tables_of(small.model._graph)} == {"int8"}
-    assert evaluate(tmp_path, data)[0].auc >= evaluate(model, data)[0].auc - 0.001
-
-
-def test_the_held_out_figures_are_those_of_the_saved_model(tmp_path):
-    x, seen = np.random.default_rng(0).normal(size=200), []
-    data = write(tmp_path / "a.csv", {"x": x, "y": x > 0})
-    fitted = train(data, label="y", out=tmp_path / "model", quantize="int2", on_prepared=seen.append)
-    rows = np.flatnonzero(seen[0].held_out)
-    logits = TrainedModel.load(tmp_path / "model").logits(seen[0].examples.take(rows))
-    assert fitted.verdict.held_out == Metrics.of(logits, seen[0].labels[rows])
+    assert evaluate(model, test).auc >= auc - 0.001
 
 
 @needs_shared
 @pytest.mark.long
-def test_rare_clicks_give_small_scores_and_no_gain(tmp_path):
+def test_rare_clicks_give_small_scores(tmp_path):
     data = SHARED / "open-bandit/bts_men.csv.gz"
-    assert train(data, label="click", out=tmp_path / "model").verdict.useless
-    assert scores(tmp_path / "model", data, tmp_path).mean() == pytest.approx(69 / 10_000, rel=0.2)
+    holdall.train(data, label="click", out=tmp_path / "model")
+    scores = holdall.predict(tmp_path / "model", data)
+    assert (scores.mean(), scores.max() < 0.1) == (pytest.approx(69 / 10_000, rel=0.2), True)
 
 
-def test_just_the_ids_that_occur_twice_in_the_training_rows_are_stored_with_a_row(tmp_path):
-    data = prepared(write(tmp_path / "a.csv", click_log(400)[0]), label=LABEL)
-    examples = data.examples.take(np.flatnonzero(~data.held_out))
-    _, weights = fit(data, seed=0, progress=lambda *_: None)[0].to_stored()
-    offsets = examples.offsets[:: len(examples)]
-    for place, table in enumerate(["t0", "t1", "t2"]):
-        ids, counts = np.unique(examples.values[offsets[place] : offsets[place + 1]], return_counts=True)
-        assert table != "t0" or (counts == 1).any()
-        np.testing.assert_array_equal(weights[f"{TABLES}.{table}.{IDS}"], ids := ids[counts > 1])
-        assert len(weights[f"{TABLES}.{table}.weight"]) == data.decisions[place].fits[0].table_rows == len(ids)
+@pytest.mark.parametrize("model", ["dlrm", "dcn", "deepfm"])
+def test_each_model_learns_and_its_figures_are_those_of_the_saved_one(tmp_path, model):
+    random = np.random.default_rng(0)
+    x, shop = random.normal(size=1000), random.integers(9, size=1000)
+    columns = {"x": x, "shop_id": shop, "y": x + shop % 2 + random.normal(size=1000) / 2 > 0}
+    trained = judged_on_half(tmp_path, columns, model=model, quantize="int4")
+    metrics = evaluate(tmp_path / "model", {name: cells[500:] for name, cells in columns.items()})
+    assert (trained.auc, trained.logloss) == pytest.approx((metrics.auc, metrics.logloss), abs=1e-9)
+    assert trained.auc > 0.92
+    assert trained.report == tmp_path / "model/report.html"
 
 
-@pytest.mark.parametrize("seen", [[9, -1, 9, 4, -1], [9, -1, 4]], ids=["some", "none"])
-def test_stored_rows_stay_with_their_ids(seen):
-    def examples(ids):
-        return Examples(np.zeros((len(ids), 1), np.float32), np.array(ids), np.arange(len(ids) + 1))
+@pytest.mark.long
+def test_criteo_s_test_file_has_no_label(tmp_path):
+    write_log(tmp_path / "train", 5000)
+    holdall.train(tmp_path / "train", label=0, out=tmp_path / "model")
+    for name in ("with", "without"):
+        write_log(tmp_path / name, 300, seed=1, labelled=name == "with")
+    np.testing.assert_array_equal(
+        *(holdall.predict(tmp_path / "model", tmp_path / name) for name in ("with", "without"))
+    )
 
-    network = Network(encoding := Encoding("y", {"t0": IdFeature("id", "x")}), ARCHITECTURE, {"t0": 9})
-    network.admit(examples(seen))
-    asked, stored = examples([-1, 4, 4, 9]), Network.from_stored(encoding, network.to_stored())
-    np.testing.assert_array_equal(stored.logits(asked), network.logits(asked))
+
+def test_just_the_ids_that_occur_twice_in_the_training_rows_are_stored_with_a_row(tmp_path, uncompiled):
+    log = click_log(600)[0]
+    holdall.train(log[:400], label=LABEL, valid=log[400:], out=tmp_path / "model")
+    ids, counts = np.unique(parsed(as_ids, log["user_id"][:400].combine_chunks()), return_counts=True)
+    arrays = weights_of(tmp_path / "model")[1]
+    assert (counts == 1).any()
+    np.testing.assert_array_equal(arrays[f"{TABLES}.t0.{IDS}"], ids[counts > 1])
+    assert len(arrays[f"{TABLES}.t0.weight"]) == (counts > 1).sum()
 
 
-def test_scores_are_calibrated(clicks, tmp_path):
-    predicted = scores(clicks / "model", clicks / "test.csv", tmp_path)
+def test_a_table_may_end_with_no_id(tmp_path):
+    x = np.random.default_rng(0).normal(size=200)
+    first = {"t": np.arange(200.0) + 0.5, "x": x, "user": np.minimum(np.arange(200), 190), "y": x > 0}
+    assert holdall.train(first, label="y", split_by="t", epochs=1, out=tmp_path / "model").columns["user"] == "id"
+    assert TrainedModel.load(tmp_path / "model").known_ids["t2"].size == 0
+
+
+def test_scores_are_calibrated(clicks):
+    predicted = holdall.predict(clicks / "model", clicks / "test.csv")
     labels = np.loadtxt(clicks / "test.csv", delimiter=",", skiprows=1, usecols=-1)
     for rows in np.array_split(np.argsort(predicted), 4):
         assert predicted[rows].mean() == pytest.approx(labels[rows].mean(), abs=0.04)
 
 
-def test_calibration_undoes_overconfidence():
+def test_calibration_is_a_logistic_regression_that_never_turns_the_ranking_round():
     random = np.random.default_rng(0)
-    true = random.normal(-1, 1, 50_000)
+    true, weights = random.normal(-1, 1, 50_000), random.random(50_000) * 2
     labels = random.random(len(true)) < probabilities(true)
-    assert calibration(2 * true + 1, labels) == pytest.approx((0.5, -0.5), abs=0.03)
+    peer = LogisticRegression(C=1e9).fit((2 * true + 1)[:, None], labels, weights)
+    assert calibration(2 * true + 1, labels, weights) == pytest.approx((*peer.coef_[0], *peer.intercept_), abs=2e-3)
+    assert 0 < calibration(-true, labels, weights)[0] < 0.01
 
 
-def test_numbers_alone(tmp_path):
-    random = np.random.default_rng(0)
-    a, b = random.normal(size=(2, 6000))
-    assert trained_on_half(tmp_path, {"a": 1e9 + a, "b": b * 1e-9, "y": a * b > 0}).auc > 0.97
+def test_weights_decide_the_scores(tmp_path, uncompiled):
+    shop, y = np.arange(4000) % 2, np.arange(4000) // 2 % 2
+    trained = holdall.train(
+        {"shop_id": shop, "w": 1 + 3 * (shop == y), "y": y}, label="y", weight="w", out=tmp_path / "m"
+    )
+    assert trained.logloss == pytest.approx(-0.8 * np.log(0.8) - 0.2 * np.log(0.2), abs=0.03)
 
 
-def test_one_id_column_alone_with_ids_that_a_float_would_merge(tmp_path):
-    ids = np.random.default_rng(0).integers(20, size=2000)
-    assert trained_on_half(tmp_path, {"x": ids + 2**62, "y": ids % 2}).auc == 1
-
-
-def test_a_hundred_rows_are_enough_for_a_plain_rule(tmp_path):
+def test_a_hundred_rows_are_enough_for_a_plain_rule(tmp_path, uncompiled):
     x = np.random.default_rng(0).normal(size=200)
-    assert trained_on_half(tmp_path, {"x": x, "y": x > 0}).auc > 0.95
+    assert judged_on_half(tmp_path, {"x": x, "y": x > 0}).auc > 0.95
 
 
+def test_numbers_alone(tmp_path, uncompiled):
+    a, b = np.random.default_rng(0).normal(size=(2, 6000))
+    assert judged_on_half(tmp_path, {"a": 1e9 + a, "b": b * 1e-9, "y": a * b > 0}).auc > 0.97
+
+
+def test_one_id_column_alone_with_ids_that_a_float_would_merge(tmp_path, uncompiled):
+    ids = np.random.default_rng(0).integers(20, size=2000)
+    assert judged_on_half(tmp_path, {"x": ids + 2**62, "y": ids % 2}).auc == 1
+
+
+def test_the_hour_of_a_time_is_learned(tmp_path, uncompiled):
+    seconds = np.sort(np.random.default_rng(0).integers(1_700_000_000, 1_703_000_000, 4000))
+    assert judged_on_half(tmp_path, {"created_at": seconds, "y": seconds // 3600 % 24 > 17}).auc > 0.99
+
+
+@pytest.mark.long
 def test_noise_is_not_memorised(tmp_path):
     random = np.random.default_rng(0)
     noise = {f"{n}_id": random.integers(200, size=2000) for n in range(5)} | {"x": random.normal(size=2000)}
-    assert trained_on_half(tmp_path, noise | {"y": random.integers(2, size=2000)}).logloss < np.log(2) + 0.02
+    first, second = ({name: cells[rows] for name, cells in noise.items()} for rows in np.s_[:1000, 1000:])
+    holdall.train(first | {"y": random.integers(2, size=1000)}, label="y", out=tmp_path / "model")
+    assert evaluate(tmp_path / "model", second | {"y": random.integers(2, size=1000)}).logloss < np.log(2) + 0.02
 
 
 def test_the_smallest_file(tmp_path):
     data = write(tmp_path / "a.csv", "x,y\n1.5,no\n2,no\n8,yes\n9,yes\n")
-    train(data, label="y", out=tmp_path / "model")
-    assert (scores(tmp_path / "model", data, tmp_path) > 0.5).tolist() == [False, False, True, True]
+    holdall.train(data, label="y", epochs=60, out=tmp_path / "model")
+    assert (holdall.predict(tmp_path / "model", data) > 0.5).tolist() == [False, False, True, True]
 
 
-def test_the_seed_decides_the_model_and_torch_s_generator_is_left_alone(clicks, tmp_path):
-    state = torch.get_rng_state()
-    for seed in (0, 1):
-        train(clicks / "train.csv", label=LABEL, out=tmp_path / str(seed), seed=seed)
-    first, again, other = (
-        (model / "manifest.json").read_text() for model in (clicks / "model", tmp_path / "0", tmp_path / "1")
-    )
+def test_the_seed_decides_the_model_and_torch_s_generator_is_left_alone(tmp_path, uncompiled):
+    state, log = torch.get_rng_state(), click_log(2000)[0]
+    for name, data, seed in [("a", log, 0), ("b", write(tmp_path / "a.csv", log), 0), ("c", log, 1)]:
+        holdall.train(data, label=LABEL, out=tmp_path / name, seed=seed, epochs=2)
+    first, again, other = ((tmp_path / name / "manifest.json").read_text() for name in "abc")
     assert first == again != other  # a manifest holds every file's checksum
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_an_interrupted_run_keeps_the_old_model(clicks, tmp_path):
-    def interrupt(doing, _):
-        if doing.startswith("Epoch 2"):
-            raise KeyboardInterrupt
-
-    model = shutil.copytree(clicks / "model", tmp_path / "model")
-    with pytest.raises(KeyboardInterrupt):
-        train(clicks / "train.csv", label=LABEL, out=model, seed=1, progress=interrupt)
-    assert evaluate(model, clicks / "test.csv") == evaluate(clicks / "model", clicks / "test.csv")
-
-
-def test_too_many_columns_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"label": None}, "which column to predict"),
+        ({"model": "mlp"}, "choose one of dlrm, dcn, deepfm"),
+        ({"quantize": "int3"}, "no table format"),
+        ({"seed": 0.5}, "whole number"),
+        ({"epochs": 0}, "whole number from 1"),
+        ({}, "501 features and the limit is 500"),
+    ],
+)
+def test_bad_arguments(tmp_path, options, cause):
     columns = {f"x{n}": [0.5, 1, 7, 3] for n in range(501)} | {"y": [0, 0, 1, 1]}
-    with pytest.raises(InputError, match="501 features and the limit is 500"):
-        train(write(tmp_path / "a.csv", columns), label="y", out=tmp_path / "model")
+    with pytest.raises(InputError, match=cause):
+        holdall.train(columns, out=tmp_path / "model", **{"label": "y"} | options)

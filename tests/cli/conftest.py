@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from holdall.app.train import train
+from holdall import train
 from holdall.cli import main, progress
 from tests.data.files import write
 
@@ -24,7 +24,7 @@ def write_data(folder):
 @pytest.fixture(scope="session")
 def _trained_once(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    train(write_data(folder), label="y", out=folder / "model")
+    train(write_data(folder), label="y", out=folder / "model", epochs=40)
     return folder / "model"
 
 

@@ -2,31 +2,24 @@ import json
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import holdall
-from holdall.app.network import Network
-from holdall.cli import commands, progress
+from holdall.cli import demo, progress
 from tests.cli.conftest import ODD_NAME
 from tests.data.files import write
 
-TRAIN = ("train", "data.csv", "--label", "y", "--out", "model")
-
-
-@pytest.fixture
-def uncompiled(monkeypatch):
-    """Spares `train` the seconds of compiling, for a test of its warnings alone. Nothing is saved."""
-    monkeypatch.setattr(Network, "compiled", lambda self, _: SimpleNamespace(logits=self.logits, save=lambda *_: None))
+TRAIN = ("train", "data.csv", "--label", "y", "--epochs", "40", "--out", "model")
 
 
 def test_train_evaluate_predict(holdall_command, tmp_path):
-    trained = holdall_command(*TRAIN, "--drop", '"a,b",c', "--drop", "d")
-    assert (trained.code, trained.err, trained.out.count("named in --drop")) == (0, "", 3)
+    trained = holdall_command(*TRAIN, "--drop", '"a,b",c', "--drop", "d", "--report", "page.html")
+    assert (trained.code, trained.err, trained.out.count("as asked")) == (0, "", 3)
     assert ODD_NAME in trained.out
     assert "\x1b" not in trained.out + trained.err
+    assert ODD_NAME in (tmp_path / "page.html").read_text("utf-8")
 
     metrics = json.loads(holdall_command("evaluate", "model", "data.csv", "--json").out)
     assert metrics.keys() == {"auc", "logloss", "rows"}
@@ -35,8 +28,21 @@ def test_train_evaluate_predict(holdall_command, tmp_path):
         *("auc", f"{metrics['auc']:.4f}", "logloss", f"{metrics['logloss']:.4f}", "rows", "400")
     ]
 
-    assert holdall_command("predict", "model", "data.csv", "--out", "scores.csv").code == 0
-    assert len((tmp_path / "scores.csv").read_text().splitlines()) == 401
+    assert holdall_command("predict", "model", "data.csv", "--out", "scores.csv", "--keep", '"a,b",y').code == 0
+    header, *lines = (tmp_path / "scores.csv").read_text().splitlines()
+    assert (header, len(lines)) == ('"a,b",y,score', 400)
+
+
+def test_the_options_for_files_and_columns(holdall_command, uncompiled, tmp_path):
+    rows = [f"{n % 5}~{n % 3} {n % 7}~1,{n:03}~{n * 9000}~{n % 4}~{'да' if n % 5 else 'нет'}\n" for n in range(200)]
+    write(tmp_path / "a.txt", "".join(rows[:100]).encode("cp1251"))
+    write(tmp_path / "b.txt", "".join(["oops\n", *rows[100:]][::-1]).encode("cp1251"))
+    command = "train a.txt b.txt --out model --label 5 --positive ДА --ids 0 --lists 1 --numbers 2 --times 3 --weight 4"
+    command += " --split-by 3 --encoding cp1251 --separator ~ --decimal , --skip-bad-rows --model dcn --epochs 1"
+    result = holdall_command(*command.split())
+    assert [line.split()[1] for line in result.out.splitlines()[2:6]] == ["id", "list", "number", "time"]
+    assert "200 rows, 80.0% of them positive in '5'; 40 held out" in result.out
+    assert "skipped 1 bad row\nwarning: b.txt, line 101: 1 cell" in result.err
 
 
 def test_scoring_needs_no_torch(holdall_command, without_torch, trained, tmp_path):
@@ -49,7 +55,12 @@ def test_scoring_needs_no_torch(holdall_command, without_torch, trained, tmp_pat
 def test_a_quantized_model_replaces_a_float_one_and_keeps_no_floats(holdall_command, trained):
     assert holdall_command(*TRAIN, "--quantize", "int3").code == 2
     assert holdall_command(*TRAIN, "--quantize", "int4").code == 0
-    assert {path.name.split("-")[0] for path in trained.iterdir()} == {"manifest.json", "encoding", "graph"}
+    assert {path.name.split("-")[0] for path in trained.iterdir()} == {
+        "manifest.json",
+        "encoding",
+        "graph",
+        "report.html",
+    }
     assert "mean of int4 t0" in str(holdall.load(trained))
     assert json.loads(holdall_command("evaluate", "model", "data.csv", "--json").out)["auc"] > 0.75
 
@@ -111,6 +122,12 @@ def test_numbers_unlike_those_of_training_get_a_warning(holdall_command, trained
         ("train data.csv --label y --out .", "not a model"),
         ("train data.csv --label y --out data.csv/model", "cannot write"),
         (f"train {'x' * 300} --label y --out model", "too long"),
+        ("train data.csv --label y --out model --report data.csv", "ends in .html"),
+        ("train data.csv --label y --out model --checkpoint model/saved", "folders apart"),
+        ("train data.csv --label y --out model --checkpoint data.csv", "it is for checkpoints"),
+        ("train data.csv --label y --out model --valid absent", "absent does not exist"),
+        ("train data.csv --out model --init-from absent", "absent does not exist"),
+        ("train data.csv --out model --init-from absent --ids x", "leave out their options"),
         ("evaluate model data.csv --json", "model does not exist"),
         ("predict data.csv model --out scores.csv", "data.csv has no holdall manifest.json"),
         ("inspect .", ". has no holdall manifest.json"),
@@ -134,7 +151,7 @@ def test_version(holdall_command):
     ("arguments", "code"),
     [
         ("--help", 0),
-        ("train data.csv", 2),
+        ("train data.csv --out model", 2),
         ("train absent.csv --label y --out model", 1),
         ("train data.csv --label absent --out model", 1),
         ("predict model absent.csv --out scores.csv", 1),
@@ -149,7 +166,7 @@ def test_help_and_mistakes_do_not_wait_for_torch(holdall_command, trained, argum
 
 
 def test_demo_leaves_files_only_when_asked(holdall_command, tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "DEMO_ROWS", (3000, 500))
+    monkeypatch.setattr(demo, "DEMO_ROWS", (3000, 500))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     result = holdall_command("demo")
     assert result.code == 0

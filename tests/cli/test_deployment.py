@@ -11,7 +11,7 @@ from tests.graph.graphs import BATCH, given, graph_of, model_of
 
 def test_inspect_shows_tables_sizes_and_times(without_torch, trained):
     shown = without_torch("inspect model --batch 7").out
-    assert re.search(rf"^t1 +{re.escape(ODD_NAME)} +fp32 +2 +32 +256$", shown, re.MULTILINE)
+    assert re.search(rf"^t1 +{re.escape(ODD_NAME)} +fp32 +2 +16 +128$", shown, re.MULTILINE)
     assert re.search(r"^dense_features +float32\[batch, 4\] +\[7, 4\]", shown, re.MULTILINE)
     assert re.search(r"µs +\d+% .* = Lookup\(", shown)
     assert all(f"\n{part} " in shown for part in ("encoding", "graph", "weights"))

@@ -1,18 +1,23 @@
-from datetime import datetime
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from holdall.data.cells.text import as_text
 from holdall.data.kinds import guess
-from tests.data.files import prepared, write
+from holdall.data.schema import Spec
+from holdall.errors import InputError
 
 NUMBERS = [str(n) for n in range(100)]
 
 
-def kinds(name, cells, labels=None):
+def guessed(name, cells, labels=None):
     labels = np.arange(len(cells)) % 2 == 0 if labels is None else labels
-    return guess(name, pa.array(cells), labels).kinds
+    return guess(name, as_text(pa.array(cells)), labels)
+
+
+def kinds(name, cells, labels=None):
+    found = guessed(name, cells, labels)
+    return () if found.spec.kind == "drop" else (found.spec.kind, *["id"] * found.also_id)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,7 @@ def test_other_names_leave_numbers_as_numbers(name):
         ([*NUMBERS, "oops"], ("number",)),  # so that reading it points at the mistake
         (["1,5", "2,25", "3"], ("number",)),
         (["$1,200.50", "12%"], ("number",)),
+        ([f"{n}.5 kg" for n in NUMBERS], ("number",)),
         (["1", "2", "3", "4", "5+"], ("id",)),
         (["red", "green"], ("id",)),
         ([True, False], ("id",)),
@@ -44,12 +50,10 @@ def test_other_names_leave_numbers_as_numbers(name):
         (["10.0.0.1", "192.168.0.7"], ("id",)),
         (["a|b", "c"], ("list",)),
         (["1|2", "3"], ("list",)),
-        ([[1, 2], []], ("list",)),
-        ([[0.25, 0.5]], ()),
-        ([{"a": 1}], ()),
-        ([b"\xff\xfe"], ()),
-        ([datetime(2024, 1, 2)], ()),
-        (["2024-01-02 03:04:05", "2024-01-03"], ()),
+        (["[1, 2]", "[]"], ("list",)),
+        (["[a]", "b, c"], ("id",)),
+        (["0.25|0.5"], ()),
+        (["[0.25, 0.5]"], ()),
     ],
     ids=lambda value: repr(value)[-30:],
 )
@@ -57,25 +61,45 @@ def test_kind_from_values(cells, expected):
     assert kinds("x", cells) == expected
 
 
-@pytest.mark.parametrize("name", ["__index_level_0__", "Unnamed: 0", "column 1"])
+@pytest.mark.parametrize(
+    ("name", "cells", "format"),
+    [
+        ("x", ["2024-01-02 03:04:05", "2024-01-03"], ""),
+        ("x", ["01.02.2024", "03.04.2024"], ""),
+        ("x", ["01/02/2024", "25/02/2024"], "dmy"),
+        ("x", ["01/02/2024 10:00", "02/25/2024 11:00"], "mdy"),
+        ("x", ["10:00:00", "23:15:00"], "clock"),
+        ("created_at", [1700000000, 1700000099], "epoch"),
+        ("eventTime", [1700000000123, 1700000099456], "epoch"),
+        ("hour", [14102100, 14103023], "%y%m%d%H"),
+        ("hour", [20101203, 20101204], "%y%m%d%H"),
+        ("date", [20101203, 20101204], "%Y%m%d"),
+    ],
+)
+def test_times_and_their_format(name, cells, format):
+    assert guessed(name, cells).spec == Spec("time", format)
+
+
+@pytest.mark.parametrize(("name", "cells"), [("hour", [0, 23]), ("time_on_page", [1.5, 900]), ("views", [1700000000])])
+def test_numbers_are_times_only_if_both_name_and_size_say_so(name, cells):
+    assert kinds(name, cells) == ("number",)
+
+
+def test_dates_that_can_be_read_in_two_ways_are_not_guessed():
+    with pytest.raises(InputError, match=r"day or the month first.*--schema"):
+        guessed("x", ["01/02/2024", "03/04/2024"])
+
+
+@pytest.mark.parametrize("name", ["__index_level_0__", "Unnamed: 0", "0"])
 def test_a_data_frame_s_index_is_left_out_even_when_shuffled(name):
     assert kinds(name, [5, 2, 9]) == ()
     assert kinds(name, [5, 2, 2]) == ("number",)
 
 
 def test_a_list_needs_a_real_share_of_the_filled_cells():
-    titles = pa.array(["Heat", "Up"] * 2000 + ["This | That"])
-    stray = guess("title", titles, np.zeros(len(titles), np.bool_))
-    assert (stray.kinds, stray.hint) == (("id",), "too few cells hold | for a list")
+    stray = guessed("title", ["Heat", "Up"] * 2000 + ["This | That"])
+    assert (stray.spec.kind, stray.reason.endswith("too few cells hold | for a list")) == ("id", True)
     assert kinds("tags", ["a|b"] + ["a"] * 9 + [""] * 4000) == ("list",)
-
-
-@pytest.mark.parametrize("name", ["genres", "genre_ids"])
-@pytest.mark.parametrize("distinct", [3, 100])  # with 100, the column is left out
-def test_lists_in_brackets_get_a_hint(tmp_path, name, distinct):
-    columns = {name: [f"[28, {n % distinct}]" for n in range(100)], "x": ["[a]", "b, c"] * 50, "y": [0, 1] * 50}
-    decisions = prepared(write(tmp_path / "a.csv", columns)).decisions
-    assert ["lists are written with |" in decision.reason for decision in decisions] == [True, False]
 
 
 def test_fractions_are_numbers_whatever_their_name():

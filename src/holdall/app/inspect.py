@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 
 from holdall.app.saved import open_model
-from holdall.data import Encoding
+from holdall.data.encoding import Encoding
 from holdall.errors import HoldallError, InputError
 from holdall.graph.ir import Graph, Node
 from holdall.graph.model import Model

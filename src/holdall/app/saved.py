@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from holdall.app.metrics import Logits
-from holdall.data import Encoding, Examples
-from holdall.data.features import NumberFeature
+from holdall.data.encoding import Encoding, Rows
 from holdall.errors import InputError
 from holdall.graph.model import Model
 from holdall.graph.signature import Array, Fields, Jagged
@@ -39,7 +38,7 @@ class TrainedModel:
             case _:
                 fits = False
         rows = {(key, table.rows if table.ids is None else None) for table in tables_of(graph) for key in table.keys}
-        wanted = {(key, each.table_rows if isinstance(each, NumberFeature) else None) for key, each in features.items()}
+        wanted = {(key, each.table_rows) for key, each in features.items()}
         if not fits or rows != wanted:
             raise ValueError("its graph and its encoding do not fit each other; train it again")
 
@@ -48,15 +47,19 @@ class TrainedModel:
         """For each table of ids, the hashes that have a row, in rising order."""
         return {key: table.ids for table in tables_of(self.model._graph) if table.ids is not None for key in table.keys}
 
-    def count_unseen(self, table: str, hashes: NDArray[np.int64]) -> int:
+    def count_unseen(self, table: str, hashes: NDArray[np.integer]) -> int:
         known = self.known_ids[table]
         return int((known[np.searchsorted(known[:-1], hashes)] != hashes).sum()) if len(known) else len(hashes)
 
-    def logits(self, examples: Examples) -> Logits:
+    def logits(self, rows: Rows) -> Logits:
         """[rows], for any number of rows, in bounded memory."""
-        batches = map(examples.take, scoring_batches(np.arange(len(examples)), self.encoding))
-        scores = (self.model(some.dense, {"values": some.values, "offsets": some.offsets}) for some in batches)
-        return np.concatenate([each[:, 0] for each in scores])
+        step, logits = scored_at_once(self.encoding), np.empty(len(rows), np.float32)
+        for start in range(0, len(rows), step):
+            dense, values, offsets = self.encoding.examples(rows[start : start + step])
+            logits[start : start + step] = self.model(dense, {"values": values, "offsets": offsets})[:, 0]
+        if not np.isfinite(logits).all():
+            raise InputError("this is not a usable model: its scores are not finite; train it again")
+        return logits
 
     def save(self, path: Path, weights: Part | None) -> None:
         parts = {"encoding": self.encoding.to_stored(), "graph": to_part(self.model._graph, self.model._signature)}
@@ -85,11 +88,10 @@ def open_model(path: Path) -> tuple[Model, Encoding | None]:
             return from_part(parts["graph"]), encoding
         if not encoding or "weights" not in parts:
             raise ValueError("it has neither a graph nor what one is made from")
-        from holdall.app.network import Network
+        from holdall.app.training.network import Network
 
         return Network.from_stored(encoding, parts["weights"]).compiled().model, encoding
 
 
-def scoring_batches(rows: NDArray[np.int64], encoding: Encoding) -> list[NDArray[np.int64]]:
-    step = max(1, SCORED_BAGS // len(encoding.features))
-    return np.split(rows, range(step, len(rows), step))
+def scored_at_once(encoding: Encoding) -> int:
+    return max(1, SCORED_BAGS // len(encoding.features))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from holdall.app.saved import open_model
 from holdall.codegen import cache
+from holdall.kernels.cpu.columns import find_bytes, find_places
 from holdall.kernels.cpu.hashing import hash_strings
 
 
@@ -13,5 +14,6 @@ def warm(path: Path) -> Path:
         model, encoding = open_model(path)
         model._native  # noqa: B018
         if encoding:
-            hash_strings.compiled(None)
+            for kernel in (hash_strings, find_bytes, find_places):
+                kernel.compiled(None)
     return folder

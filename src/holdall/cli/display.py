@@ -11,17 +11,21 @@ from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from holdall.app.metrics import Metrics
-    from holdall.app.score import Scored
-    from holdall.app.train import Fitted
-    from holdall.data import TrainingData
+    from holdall.app.training.job import Trained
+    from holdall.data.training.preparation import Prepared
 
 
 def say(text: str, style: str | None = None) -> None:
     console().print(text, style=style, soft_wrap=True)
 
 
-def warn(text: str) -> None:
-    console(stderr=True).print(f"warning: {text}", style="yellow", soft_wrap=True)
+def tell(text: str, style: str | None = None) -> None:
+    console(stderr=True).print(printable(text), style=style, soft_wrap=True)
+
+
+def warn(*texts: str) -> None:
+    for text in texts:
+        tell(f"warning: {printable(text)}", style="yellow")
 
 
 def show_command(*arguments: object) -> None:
@@ -32,56 +36,35 @@ def new_table(*headers: Column | str) -> Table:
     return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
-def show_columns(data: TrainingData) -> None:
-    headers = (Column("column", overflow="fold"), "read as", Column("table rows", justify="right"), "why")
-    table = new_table(*headers)
+def show_columns(data: Prepared) -> None:
+    table = new_table(Column("column", overflow="fold"), "read as", Column("table rows", justify="right"), "why")
+    rows = dict(zip(map(id, data.encoding.features.values()), data.table_rows.values(), strict=True))
     for decision in data.decisions:
         table.add_row(
             printable(decision.column),
-            " + ".join(fit.feature.kind for fit in decision.fits) or "left out",
-            " + ".join(f"{fit.table_rows:,}" for fit in decision.fits),
+            decision.read_as,
+            " + ".join(f"{rows[id(feature)]:,}" for feature in decision.features),
             printable(decision.reason),
-            style=None if decision.fits else "dim",
+            style=None if decision.features else "dim",
         )
     console().print(table)
+    survey, held = data.survey, data.stream.held_out_rows or data.split.rows
     say(
-        f"{len(data.labels):,} rows, {data.labels.mean():.1%} of them positive in {data.encoding.label!r}; "
-        f"{data.held_out.sum():,} held out to tell when to stop."
+        f"{survey.rows:,} rows, {survey.classes.rows[1] / survey.rows:.1%} of them positive in "
+        f"{survey.label.column!r}; {held:,} held out to tell when to stop, {printable(data.split.how)}."
     )
 
 
-def show_fitted(fitted: Fitted) -> None:
-    verdict, metrics = fitted.verdict, fitted.verdict.held_out
+def show_trained(trained: Trained) -> None:
     say(
-        f"Kept the weights of epoch {fitted.best_epoch:.1f}. Held-out AUC {metrics.auc:.4f}, "
-        f"log loss {metrics.logloss:.4f} ({verdict.base_logloss:.4f} without a model)."
+        f"Kept the weights of epoch {trained.epoch:.1f}. Held-out AUC {trained.auc:.4f}, "
+        f"log loss {trained.logloss:.4f} ({trained.base_logloss:.4f} without a model)."
     )
-    if verdict.useless:
-        warn(
-            "on the held-out rows the model is no better, beyond chance, than always giving the base rate; "
-            "it needs more rows, or columns that bear on the label"
-        )
-    elif verdict.telltales:
-        for column in verdict.telltales:
-            warn(f"column {column!r} alone gives the label away; unless it is known before the label is, --drop it")
-    elif verdict.suspicious:
-        warn("the held-out rows are told apart almost perfectly; if a column gives the label away, --drop it")
+    warn(*trained.warnings)
 
 
 def show_metrics(metrics: Metrics) -> None:
     say(f"auc      {metrics.auc:.4f}\nlogloss  {metrics.logloss:.4f}\nrows     {metrics.rows:,}")
-
-
-def warn_of_unfamiliar(scored: Scored) -> None:
-    for column, share in scored.mostly_unseen.items():
-        warn(f"{share:.0%} of the ids in column {column!r} are unknown to the model; are they spelled as in training?")
-    for column, share in scored.mostly_missing.items():
-        warn(f"{share:.0%} of the numbers in column {column!r} are missing; was it as empty in training?")
-    for column, share in scored.mostly_outside.items():
-        warn(
-            f"{share:.0%} of the numbers in column {column!r} are outside the range seen in training, "
-            "and count as its nearest end; are they in the same units?"
-        )
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -1,26 +1,5 @@
-"""Files to encoded examples, on pyarrow and NumPy. Nothing here imports torch.
+"""Files to encoded rows, on pyarrow and NumPy. Nothing here imports torch.
 
-`open_source` reads a file as Arrow batches. `prepare` works out an `Encoding` from a training file, and that
-encoding turns the batches of any later file into `Examples`.
+`files` opens a `Source` of batches, `cells` says what their cells mean, and an `Encoding` turns them into a model's
+inputs. `training` works an encoding out, and streams shuffled rows.
 """
-
-from holdall.data.encoding import Encoding
-from holdall.data.examples import Examples
-from holdall.data.formats import open_source
-from holdall.data.labels import LabelReader, require_both_classes
-from holdall.data.source import Batch, Source
-from holdall.data.training import Decision, Progress, TrainingData, prepare
-
-__all__ = [
-    "Batch",
-    "Decision",
-    "Encoding",
-    "Examples",
-    "LabelReader",
-    "Progress",
-    "Source",
-    "TrainingData",
-    "open_source",
-    "prepare",
-    "require_both_classes",
-]

@@ -1,90 +1,163 @@
-"""A file of named columns, read as a stream of Arrow batches, and errors that point into it."""
+"""A table of named columns, in one part or many, read as a stream of batches."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
+from unicodedata import normalize
 
 import pyarrow as pa
 
+from holdall.data.batch import Batch
+from holdall.data.cells.text import quote
 from holdall.errors import InputError
 
 T = TypeVar("T")
+Progress = Callable[[str, float], None]  # told what is being done, and the share of it that is done
 
 NAMES_SHOWN = 12  # enough to recognise a header, few enough for one line
 
 
-class BadCell(Exception):
-    """A cell cannot be read. `Batch.read` adds the file, line and column that its raiser does not know."""
-
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(problem)
-        self.index = index
+def folded(name: str) -> str:
+    """What is the same in Item ID, item_id and item-id."""
+    return "_".join(normalize("NFKC", name).casefold().replace("_", " ").replace("-", " ").split()) or name
 
 
-class Source(ABC):
-    """A table on disk. It can be read any number of times."""
+def spellings(name: str, among: Iterable[str]) -> list[str]:
+    """Those that are this very name or, if none is, those that fold to the same."""
+    among, wanted = list(among), folded(name)
+    return [each for each in among if each == name] or [each for each in among if folded(each) == wanted]
 
-    path: Path
-    names: list[str]
+
+class Part(ABC):
+    """One file, or one table in memory. It can be read any number of times."""
+
+    headerless = False  # its columns are then named by their numbers
+    sparse = False  # whether a row may leave a column out, so that `names` takes a pass over them all
+
+    def __init__(self, title: str, size: int) -> None:
+        self.title, self.size = title, size
+        self.constants: Mapping[str, str | None] = {}  # columns that its path holds, as in day=3/part-0.csv
+        self.notes: dict[str, None] = {}  # in order: what was assumed in reading it, and the user should know
+
+    def is_file(self, path: Path) -> bool:
+        return path.exists() and os.path.exists(self.title) and path.samefile(self.title)
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]: ...
 
     @abstractmethod
-    def locate(self, row: int) -> str:
-        """Where a person finds this row, counted from 0: "line 7" or "row 6". May be slow."""
+    def read(self, columns: Mapping[str, str]) -> Iterator[Batch]:
+        """Each row of some columns. They are given as {the name in the batch: the name in `names`}."""
 
-    @abstractmethod
-    def _read(self, names: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-        """These columns, batch by batch, each with the share of the file read so far."""
 
-    def batches(self, names: Sequence[str]) -> Iterator["Batch"]:
-        """Every row of these columns, in order. No batch is empty."""
-        self.require(names)
-        first_row = 0
-        for columns, done in self._read(names):
-            if columns.num_rows:
-                yield Batch(self, columns, first_row, done)
-                first_row += columns.num_rows
+class Source:
+    def __init__(self, title: str, parts: Sequence[Part]) -> None:
+        self._title, self.parts = title, parts
+
+    def __str__(self) -> str:
+        return self._title
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Those of all parts, as the first to have each spells it."""
+        names: list[str] = []
+        for own in dict.fromkeys((*part.names, *_extra_names(part)) for part in self.parts):
+            known = {*map(folded, names)}
+            names += [name for name in own if folded(name) not in known]
+        return names
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [note for part in self.parts for note in part.notes]
+        return notes if len(notes) <= NAMES_SHOWN else [*notes[:3], f"and {len(notes) - 3:,} more notes of the kind"]
+
+    def resolve(self, given: str, known: Iterable[str] = ()) -> str:
+        """The column that a user means by a name or a number from 0. If it is a `known` one, it is spelled so."""
+        given = given.strip()
+        numbered = given.isdecimal() and int(given) < len(self.names) and not all(map(str.isdecimal, self.names))
+        own = self.names[int(given)] if numbered and given not in self.names else _find(self._title, given, self.names)
+        return next((name for name in known if spellings(name, self.names) == [own]), own)
+
+    def has(self, name: str) -> bool:
+        return bool(spellings(name, self.names))
 
     def require(self, names: Sequence[str]) -> None:
-        """Raise unless each name belongs to exactly one column."""
-        for name in names:
-            if name not in self.names:
-                raise InputError(f"{self.path} has no column {name!r}; {self._suggest(name)}")
-            if self.names.count(name) > 1:
-                raise InputError(f"{self.path} has more than one column named {name!r}; rename all but one")
+        """Raise unless each part has just one column of each name."""
+        for part in self.parts:
+            _columns(part, names)
 
-    def _suggest(self, name: str) -> str:
-        folded = {other.casefold(): other for other in self.names}
-        if close := get_close_matches(name.casefold(), folded, n=1, cutoff=0.8):
-            return f"did you mean {folded[close[0]]!r}?"
-        shown = ", ".join(quote(other) for other in self.names[:NAMES_SHOWN])
-        more = len(self.names) - NAMES_SHOWN
-        return f"its header names {shown}" + (f" and {more} more" if more > 0 else "")
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        """Every row of these columns, in order. No batch is empty, and the next is parsed while one is in use."""
+        self.require(names)
+        return ahead(self._batches(names))
 
-
-@dataclass(frozen=True)
-class Batch:
-    """Consecutive rows of a source."""
-
-    source: Source
-    columns: pa.RecordBatch
-    first_row: int
-    done: float  # the share of the file read so far, for progress bars
-
-    def __len__(self) -> int:
-        return int(self.columns.num_rows)
-
-    def read(self, name: str, parse: Callable[[pa.Array], T]) -> T:
-        """Parse one column, and say where if a cell is bad."""
-        try:
-            return parse(self.columns[name])
-        except BadCell as bad:
-            place = self.source.locate(self.first_row + bad.index)
-            raise InputError(f"{self.source.path}, {place}, column {name!r}: {bad}") from None
+    def _batches(self, names: Sequence[str]) -> Generator[Batch]:
+        before, total = 0, max(1, sum(part.size for part in self.parts))
+        for part in self.parts:
+            columns = _columns(part, names)
+            constants = {
+                name: part.constants[columns.pop(name)] for name in names if columns[name] in _extra_names(part)
+            }
+            for batch in part.read(columns):
+                batch.columns |= {
+                    name: pa.repeat(pa.scalar(value, pa.string()), len(batch)) for name, value in constants.items()
+                }
+                batch.done = (before + batch.done * part.size) / total
+                if len(batch):
+                    yield batch
+            before += part.size
 
 
-def quote(text: str, limit: int = 40) -> str:
-    """A piece of a user's file, fit for a one-line message."""
-    return repr(text if len(text) <= limit else text[:limit] + "...")
+def ahead(items: Generator[T]) -> Iterator[T]:
+    """The same items, each made by another thread while the one before is in use."""
+    try:
+        with ThreadPoolExecutor(1, "holdall-reader") as thread:
+            coming = thread.submit(next, items, None)
+            while (item := coming.result()) is not None:
+                coming = thread.submit(next, items, None)
+                yield item
+    finally:
+        items.close()
+
+
+def _extra_names(part: Part) -> list[str]:
+    return [name for name in part.constants if part.sparse or not spellings(name, part.names)]
+
+
+def _columns(part: Part, names: Sequence[str]) -> dict[str, str]:
+    extra = _extra_names(part)
+    if part.sparse:
+        return {name: (*spellings(name, extra), name)[0] for name in names}
+    columns = {name: _find(part.title, name, [*part.names, *extra]) for name in names}
+    for name, own in columns.items():
+        if own != name and [*columns.values()].count(own) > 1:
+            raise InputError(f"{part.title} has no column {name!r} apart from {own!r}; the model needs both")
+    return columns
+
+
+def _find(title: str, name: str, among: Sequence[str]) -> str:
+    if among.count(name) == 1:
+        return name
+    found = spellings(name, among)
+    if len(found) > 1:
+        raise InputError(f"{title} has more than one column named {name!r}; rename all but one")
+    if not found:
+        raise InputError(f"{title} has no column {name!r}; {_suggestion(name, among)}")
+    return found[0]
+
+
+def _suggestion(name: str, among: Sequence[str]) -> str:
+    if all(each.isdecimal() for each in among):
+        return f"it has {len(among)} columns, numbered from 0"
+    known = {folded(other): other for other in among}
+    if close := get_close_matches(folded(name), known, n=1, cutoff=0.8):
+        return f"did you mean {known[close[0]]!r}?"
+    shown, more = ", ".join(map(quote, among[:NAMES_SHOWN])), len(among) - NAMES_SHOWN
+    hint = "; if it has no header, give the column's number, from 0" * any(each.isdecimal() for each in among)
+    return f"its header names {shown}" + (f" and {more} more" if more > 0 else "") + hint

@@ -43,7 +43,7 @@ class Block(NamedTuple):
         return len(self.rows), len(self.columns)
 
     def of(self, whole: Tensor) -> Tensor:
-        return whole[tuple(slice(each.start, each.stop) for each in self[: whole.dim()])]
+        return whole[tuple(slice(each.start, each.stop) for each in self[: whole.ndim])]
 
 
 def cut(size: int, parts: int, number: int) -> range:

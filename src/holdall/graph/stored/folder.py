@@ -54,6 +54,15 @@ def write_folder(path: Path, parts: Mapping[str, Part]) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def remove_folder(path: Path) -> None:
+    """Files not ours are left alone, and with them the folder."""
+    (path / MANIFEST).unlink(missing_ok=True)
+    for file in path.iterdir():
+        if _LEFT_BY_A_KILL.fullmatch(file.name):
+            file.unlink()
+    path.rmdir()
+
+
 def read_folder(path: Path, names: Collection[str], *, verify: bool) -> dict[str, Part]:
     """Those of these parts that the model has. Their arrays are mapped, and checksummed only if `verify`."""
     listing = read_manifest(path)

@@ -1,0 +1,111 @@
+"""`holdall.train` and `holdall.predict`: the commands' jobs as functions."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from holdall.app.score import Scorer
+from holdall.app.training.crew import assemble
+from holdall.app.training.job import Job, Listener, Trained, run
+from holdall.data.files import Reading
+from holdall.data.schema import Schema, specs_of
+from holdall.data.training.preparation import Request
+
+Place = str | PathLike[str]
+
+
+def train(
+    data: Any,
+    *,
+    out: Place,
+    label: str | int | None = None,
+    positive: object = None,
+    weight: str | int | None = None,
+    drop: Sequence[str | int] = (),
+    schema: Schema | None = None,
+    valid: Any = None,
+    split_by: str | int | None = None,
+    model: Literal["dlrm", "dcn", "deepfm"] | None = None,
+    init_from: Place | None = None,
+    epochs: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    quantize: str | None = None,
+    report: Place | None = None,
+    resume: bool = False,
+    checkpoint: Place | None = None,
+    checkpoint_every: float | None = None,
+    skip_bad_rows: bool = False,
+    encoding: str | None = None,
+    separator: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+) -> Trained:
+    """Train a model to predict the column `label` from the others, and save it in the folder `out`.
+
+    `data` and `valid` are each a file, a folder or a pattern, a list of those, an Arrow table or a DataFrame. The rest
+    are the options of `holdall train`. Warnings are raised as `UserWarning`s, and the result has them too.
+    """
+    request = Request(
+        data=data,
+        label=_text(label),
+        positive=_text(positive),
+        weight=_text(weight),
+        specs=specs_of(schema, {"drop": [drop] if isinstance(drop, str) else [*map(str, drop)]}),
+        valid=valid,
+        split_by=_text(split_by),
+        seed=seed,
+        reading=Reading(encoding=encoding, separator=separator, decimal=decimal, skip_bad_rows=skip_bad_rows),
+    )
+    job = Job(
+        request=request,
+        out=Path(out),
+        model=model,
+        init_from=_path(init_from),
+        epochs=epochs,
+        device=str(device),
+        quantize=quantize,
+        report=_path(report),
+        resume=resume,
+        checkpoint=_path(checkpoint),
+        checkpoint_every=checkpoint_every,
+    )
+    trained = run(job, Listener(), crew := assemble())
+    _warn(trained.warnings if crew.leads else ())
+    return trained
+
+
+def predict(
+    model: Place,
+    data: Any,
+    *,
+    skip_bad_rows: bool = False,
+    encoding: str | None = None,
+    separator: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+) -> NDArray[np.float32]:
+    """The probability that the model in this folder gives each row of `data`, or NaN for one that is skipped.
+
+    `data` is as for `train`. It needs no torch.
+    """
+    reading = Reading(encoding=encoding, separator=separator, decimal=decimal, skip_bad_rows=skip_bad_rows)
+    scores = (scorer := Scorer(Path(model), data, reading)).scores()
+    _warn(scorer.warnings)
+    return scores
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def _path(place: Place | None) -> Path | None:
+    return None if place is None else Path(place)
+
+
+def _warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=3)

@@ -1,0 +1,105 @@
+"""All that is settled before the first step, and that every process of a job must know."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from math import ceil, log
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+import holdall
+from holdall.app.training.architecture import Architecture
+from holdall.data.encoding import Encoding
+from holdall.data.training.preparation import Prepared, ids_per_bag
+from holdall.errors import InputError
+from holdall.graph.stored.folder import Part, read_folder
+from holdall.graph.stored.manifest import examining, read_manifest
+
+BATCH_ROWS = 512  # the optimizers' settings suit gradients averaged over this many rows
+IDS = "id_map.ids"
+TABLES = "sparse_arch.embedding_bag_collection.embedding_bags"
+
+
+@dataclass(frozen=True)
+class Start:
+    """A saved model to go on from."""
+
+    encoding: Encoding
+    architecture: Architecture
+    weights: Part
+    digest: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    encoding: Encoding
+    architecture: Architecture
+    seed: int
+    capacities: dict[str, int]  # of the tables of ids
+    ids_per_bag: dict[str, float]
+    base_logit: float  # the best answer that ignores every column
+    rows: int  # that are trained on, or a few more
+    windows: int  # in an epoch
+    epochs: int | None  # at most, if the user has a limit
+    identity: dict[str, str]  # of what must be the same for a run to be resumed
+
+    @property
+    def window_steps(self) -> int:
+        return ceil(self.rows / self.windows / BATCH_ROWS)
+
+    @property
+    def epoch_steps(self) -> int:
+        return self.windows * self.window_steps
+
+
+def start_of(path: Path, model: str | None) -> Start:
+    parts = read_folder(path, ["encoding", "weights"], verify=True)
+    if len(parts) < 2:
+        raise InputError(
+            f"{path} has no float weights to go on from; only `holdall train` without --quantize saves them"
+        )
+    with examining(path):
+        encoding, architecture = Encoding.from_stored(*parts["encoding"]), Architecture.from_stored(parts["weights"][0])
+    if model not in (None, architecture.model):
+        raise InputError(f"{path} is a {architecture.model}, and cannot go on as a {model}; leave --model out")
+    return Start(encoding, architecture, parts["weights"], read_manifest(path)["weights"]["arrays"].sha256)
+
+
+def plan_for(
+    data: Prepared, architecture: Architecture, start: Start | None, *, seed: int, epochs: int | None, ranks: int
+) -> Plan:
+    known = start.weights[1] if start else {}
+    ids = {
+        table: each.most_repeated + len(known.get(f"{TABLES}.{table}.{IDS}", ()))
+        for table, each in data.sketches.items()
+    }
+    negatives, positives = data.survey.classes.weights
+    identity = {
+        "data": _digest(data.survey.checksums),
+        "reading of the columns": _digest(*data.encoding.to_stored()),
+        "choice of held-out rows": _digest([data.split.column, data.split.rows, data.stream.held_out_checksum]),
+        "--seed": str(seed),
+        "--model": _digest(architecture.to_stored()),
+        "--init-from": start.digest if start else "",
+        "count of processes": str(ranks),
+        "version of holdall": holdall.__version__,
+    }
+    return Plan(
+        data.encoding,
+        architecture,
+        int(seed),
+        {table: count + count // 4 + 64 * ranks for table, count in ids.items()},  # a rank's share has 8 sigma to spare
+        ids_per_bag(data.encoding, data.sample),
+        log(positives / negatives),
+        max(1, data.survey.rows - data.split.rows),
+        data.stream.windows,
+        epochs,
+        identity,
+    )
+
+
+def _digest(document: Any, arrays: Mapping[str, NDArray[Any]] = {}) -> str:
+    return sha256(json.dumps([document, [array.tolist() for array in arrays.values()]]).encode()).hexdigest()

@@ -1,0 +1,46 @@
+"""Notice columns that are nothing like those of training, which would be scored without complaint and badly."""
+
+from collections import Counter
+
+import numpy as np
+
+from holdall.app.saved import TrainedModel
+from holdall.data.encoding import Rows
+from holdall.data.features import IdFeature, NumberFeature
+
+NEARLY_ALL = 0.9  # rare ids and outliers seldom get this far; ids spelled another way and other units do
+
+_UNSEEN = "of the ids in column {!r} are unknown to the model; are they spelled as in training?"
+_MISSING = "of the numbers in column {!r} are missing; was it as empty in training?"
+_NO_TIME = "of the times in column {!r} are missing; was it as empty in training?"
+_OUTSIDE = (
+    "of the numbers in column {!r} are outside the range seen in training, and count as its nearest end; "
+    "are they in the same units?"
+)
+
+
+class Unfamiliar:
+    def __init__(self, model: TrainedModel) -> None:
+        self._model, self._odd, self._total = model, Counter[str](), Counter[str]()
+
+    def add(self, rows: Rows) -> None:
+        for table, feature in self._model.encoding.features.items():
+            if isinstance(feature, IdFeature):
+                hashes = feature.inputs(rows[table]).values
+                self._count(_UNSEEN.format(feature.column), self._model.count_unseen(table, hashes), len(hashes))
+            elif isinstance(feature, NumberFeature):
+                places = np.asarray(rows[table])
+                missing, outside = np.isnan(places).sum(), ((places < 0) | (places >= len(feature.knots))).sum()
+                self._count(
+                    (_NO_TIME if feature.kind == "time" else _MISSING).format(feature.column), missing, len(rows)
+                )
+                if feature.kind == "number":  # new rows are later than those of training, as a rule
+                    self._count(_OUTSIDE.format(feature.column), outside, len(rows) - missing)
+
+    def warnings(self) -> list[str]:
+        shares = {what: odd / self._total[what] for what, odd in self._odd.items() if odd}
+        return [f"{share:.0%} {what}" for what, share in shares.items() if share > NEARLY_ALL]
+
+    def _count(self, what: str, odd: int, total: int) -> None:
+        self._odd[what] += int(odd)
+        self._total[what] += int(total)

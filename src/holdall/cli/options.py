@@ -1,0 +1,49 @@
+"""The arguments that several commands take."""
+
+import csv
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from holdall.data.files import Reading
+
+FILES = "Files"
+
+
+class Mark(StrEnum):
+    POINT = "."
+    COMMA = ","
+
+
+Data = Annotated[
+    list[str], typer.Argument(metavar="DATA...", help="CSV, TSV, JSON Lines or Parquet files, folders or patterns.")
+]
+Trained = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `holdall train` wrote.")]
+Saved = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `holdall train` or `save` wrote.")]
+Weight = Annotated[str | None, typer.Option(metavar="COLUMN", help="How much each row counts.")]
+
+SkipBadRows = Annotated[
+    bool, typer.Option("--skip-bad-rows", help="Count bad rows and go on without them.", rich_help_panel=FILES)
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of text that is not Unicode, such as cp1251.", rich_help_panel=FILES)
+]
+Separator = Annotated[
+    str | None, typer.Option(metavar="CHARACTER", help="Between cells, or `tab`.", rich_help_panel=FILES)
+]
+Decimal = Annotated[Mark | None, typer.Option(help="The mark before a fraction.", rich_help_panel=FILES)]
+
+
+def reading(skip_bad_rows: bool, encoding: str | None, separator: str | None, decimal: Mark | None) -> "Reading":
+    from holdall.data.files import Reading
+
+    mark = decimal and decimal.value
+    return Reading(encoding=encoding, separator=separator, decimal=mark, skip_bad_rows=skip_bad_rows)  # type: ignore[arg-type]
+
+
+def names_in(lists: list[str] | None) -> list[str]:
+    """Each is written as a row of CSV, so a name may hold a comma."""
+    return [name.strip() for names in csv.reader(lists or []) for name in names if name.strip()]

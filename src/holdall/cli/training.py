@@ -1,0 +1,102 @@
+"""`holdall train`."""
+
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from holdall.cli import display, options
+from holdall.cli.progress import ProgressBar
+
+COLUMNS, RUN = "Columns", "Interruptions"
+
+
+class ModelKind(StrEnum):
+    DLRM = auto()
+    DCN = auto()
+    DEEPFM = auto()
+
+
+class TableFormat(StrEnum):
+    INT8 = auto()
+    INT4 = auto()
+    INT2 = auto()
+    FP8 = auto()
+    FP16 = auto()
+
+
+def _option(metavar: str, help: str, panel: str | None = None, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, **limits)
+
+
+def train(
+    data: options.Data,
+    *,
+    out: Annotated[Path, _option("MODEL", "The folder to save the model in.")],
+    label: Annotated[str | None, _option("COLUMN", "What to predict: a name, or a number from 0.")] = None,
+    positive: Annotated[str | None, _option("VALUE", "The label's yes, unless that is 1, yes or true.")] = None,
+    weight: options.Weight = None,
+    valid: Annotated[list[str] | None, _option("DATA", "Rows to judge by, instead of a random tenth.")] = None,
+    split_by: Annotated[str | None, _option("COLUMN", "Judge by the latest rows in this column of times.")] = None,
+    model: Annotated[ModelKind | None, typer.Option(help="dlrm by default.")] = None,
+    init_from: Annotated[Path | None, _option("MODEL", "Go on from this model, with its columns and label.")] = None,
+    epochs: Annotated[int | None, _option("N", "Stop after so many, if not sooner.", min=1)] = None,
+    seed: Annotated[int, _option("N", "The same seed repeats a run.", min=0, max=2**32 - 1)] = 0,
+    device: Annotated[str, _option("NAME", "Where to train: cpu, cuda or cuda:N.")] = "cpu",
+    quantize: Annotated[TableFormat | None, typer.Option(help="Save the tables so, and no float weights.")] = None,
+    report: Annotated[Path | None, _option("FILE", "Where the HTML report goes; by default into MODEL.")] = None,
+    drop: Annotated[list[str] | None, _option("A,B", "Leave these out.", COLUMNS)] = None,
+    numbers: Annotated[list[str] | None, _option("A,B", "Read these as numbers.", COLUMNS)] = None,
+    ids: Annotated[list[str] | None, _option("A,B", "Read these as ids.", COLUMNS)] = None,
+    lists: Annotated[list[str] | None, _option("A,B", "Read these as lists of ids.", COLUMNS)] = None,
+    times: Annotated[list[str] | None, _option("A,B", "Read these as times.", COLUMNS)] = None,
+    schema: Annotated[str | None, _option("FILE", 'The same in JSON: {"user": "id"}.', COLUMNS)] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.", rich_help_panel=RUN)] = False,
+    checkpoint: Annotated[Path | None, _option("FOLDER", "By default MODEL.checkpoint.", RUN)] = None,
+    checkpoint_every: Annotated[float | None, _option("SECONDS", "By default about 60.", RUN, min=0)] = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    separator: options.Separator = None,
+    decimal: options.Decimal = None,
+) -> None:
+    """Train a model to predict one column from the others."""
+    if label is None and init_from is None:
+        raise typer.BadParameter("say which column to predict", param_hint="--label")
+
+    from holdall.app.training.crew import assemble
+    from holdall.app.training.job import Job, Listener, run
+    from holdall.data.schema import specs_of
+    from holdall.data.training.preparation import Request
+
+    named = {"drop": drop, "number": numbers, "id": ids, "list": lists, "time": times}
+    request = Request(
+        data=data,
+        label=label,
+        positive=positive,
+        weight=weight,
+        specs=specs_of(schema, {kind: options.names_in(lists) for kind, lists in named.items()}),
+        valid=valid or None,
+        split_by=split_by,
+        seed=seed,
+        reading=options.reading(skip_bad_rows, encoding, separator, decimal),
+    )
+    job = Job(
+        request=request,
+        out=out,
+        model=model and model.value,
+        init_from=init_from,
+        epochs=epochs,
+        device=device,
+        quantize=quantize and quantize.value,
+        report=report,
+        resume=resume,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+    )
+    crew = assemble()
+    with ProgressBar(quiet=not crew.leads) as bar:
+        trained = run(job, Listener(bar, bar.above(display.show_columns), bar.above(display.tell)), crew)
+    if crew.leads:
+        display.show_trained(trained)
+        display.say(f"Saved the model in {out}, and its report as {trained.report}")

@@ -1,0 +1,85 @@
+"""Consecutive rows of a source, and what is wrong with any of them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from holdall.data.cells.numbers import Mark, plain
+from holdall.data.cells.shapes import usable
+from holdall.data.cells.text import Blame, Mask
+from holdall.errors import InputError
+
+T = TypeVar("T")
+
+SKIPS_SHOWN = 3
+
+
+class Fault(NamedTuple):
+    column: str | None  # None where the row as a whole is malformed; its cells are then missing values
+    rows: Mask
+    why: Callable[[int], str]
+
+
+class Batch:
+    """Reading a column never raises. It notes the rows whose cells are bad, for `BadRows` to judge."""
+
+    def __init__(self, columns: Mapping[str, pa.Array], rows: int, locate: Callable[[int], str]) -> None:
+        self._rows, self.locate = rows, locate  # "clicks.csv, line 7"; it may be slow
+        self.faults: list[Fault] = []
+        self.misfits: list[Fault] = []  # cells of a type that nothing reads: faults, once their column is read
+        self.marks: Mapping[str, Mark] = {}  # for the columns whose decimal mark is known
+        self.done = 0.0  # the share of the source read so far, for progress bars
+        self.columns = {name: usable(cells, partial(note, self.misfits, name)) for name, cells in columns.items()}
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def read(self, name: str, parse: Callable[[pa.Array, Blame], T], *, numeric: bool = False) -> T:
+        """Parse one column. If it is `numeric`, its numbers are first brought to their plain spelling."""
+        self.faults += [fault for fault in self.misfits if fault.column == name]
+        cells = plain(self.columns[name], self.marks.get(name)) if numeric else self.columns[name]
+        return parse(cells, partial(note, self.faults, name))
+
+    def bad(self) -> Mask:
+        return np.logical_or.reduce([np.zeros(len(self), np.bool_), *(fault.rows for fault in self.faults)])  # type: ignore[no-any-return]
+
+    def problem(self, row: int) -> str:
+        """The first thing found wrong with this row, and its place."""
+        column, _, why = next(fault for fault in self.faults if fault.rows[row])
+        place = [self.locate(row), "" if column is None else f"column {column!r}"]
+        return ": ".join(filter(None, [", ".join(filter(None, place)), why(row)]))
+
+
+def note(faults: list[Fault], column: str | None, rows: Mask, why: Callable[[int], str]) -> None:
+    if rows.any():
+        faults.append(Fault(column, rows, why))
+
+
+def note_each(faults: list[Fault], column: str | None, problems: Mapping[int, str], rows: int) -> None:
+    note(faults, column, np.isin(np.arange(rows), [*problems]), problems.__getitem__)
+
+
+class BadRows:
+    """What is done about bad rows: the first stops the run or, with `skip`, all are counted."""
+
+    def __init__(self, *, skip: bool) -> None:
+        self._skip, self.count = skip, 0
+        self._first: list[str] = []
+
+    def good_of(self, batch: Batch) -> Mask:
+        bad = batch.bad()
+        for row in np.flatnonzero(bad)[: SKIPS_SHOWN - len(self._first)]:
+            if not self._skip:
+                raise InputError(batch.problem(row))
+            self._first.append(batch.problem(row))
+        self.count += int(bad.sum())
+        return ~bad
+
+    def warnings(self) -> list[str]:
+        if not self.count:
+            return []
+        total = "1 bad row" if self.count == 1 else f"{self.count:,} bad rows"
+        return [f"skipped {total}" + (", starting with these" * (self.count > SKIPS_SHOWN)), *self._first]

@@ -1,0 +1,83 @@
+"""Ids and lists of ids, as 64-bit hashes of their text.
+
+A saved model depends on these rules. A change to the text that an id is hashed from needs a new `HASH` version.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from holdall.data.cells.shapes import blame_rows, is_list, lengths_of, lists_of, single
+from holdall.data.cells.text import (
+    BEYOND_ASCII,
+    RESPELLED,
+    Blame,
+    as_text,
+    buffers_of,
+    holds,
+    is_text_without,
+    mask_of,
+    matches,
+    quote,
+    too_large,
+)
+from holdall.kernels.cpu.hashing import xxh64
+
+HASH = {"name": "xxh64", "seed": 0, "version": 1}
+BRACKETED = r"(?s)^\[.*\]$"  # how Python, JSON and NumPy print a list
+_ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d+$"  # what a spreadsheet makes of a long id
+_PRINTED_ITEM = r"""(?s)"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+(?:[ ]+[^\s,\d'"-][^\s,]*)*)"""
+
+
+def as_ids(cells: pa.Array, blame: Blame) -> pa.Array:
+    """One hash a row. A missing id is the id "", so a model can learn what its absence means."""
+    return pa.array(hashes_of(_id_text(single(cells, blame), blame)))
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Any number of hashes a row, from stored lists or text such as a|b or ["a", "b"]. Empty items do not count."""
+
+    separator: str = "|"
+
+    def __call__(self, cells: pa.Array, blame: Blame) -> pa.Array:
+        lengths = lengths_of(cells) if is_list(cells.type) else np.ones(len(cells), np.int64)
+        rows = np.repeat(np.arange(len(cells)), lengths)
+        text = _id_text(cells.flatten() if is_list(cells.type) else cells, blame_rows(blame, lengths))
+        pieces = pc.split_pattern(self._unbracketed(text), self.separator)
+        rows = np.repeat(rows, lengths_of(pieces))
+        items = _id_text(pieces.flatten(), blame_rows(blame, np.bincount(rows, minlength=len(cells))))
+        present = mask_of(pc.not_equal(items, ""))
+        return lists_of(pa.array(hashes_of(items)[present]), np.bincount(rows[present], minlength=len(cells)))
+
+    def _unbracketed(self, text: pa.Array) -> pa.Array:
+        if not holds(text, b"["):
+            return text
+        inner = pc.utf8_slice_codeunits(text, 1, -1)
+        ends = self.separator.replace("\\", "\\\\")
+        return pc.if_else(
+            matches(text, BRACKETED),
+            pc.replace_substring_regex(inner, rf"(?:{_PRINTED_ITEM})[\s,]*", rf"\1\2\3{ends}"),
+            text,
+        )
+
+
+def hashes_of(text: pa.Array) -> NDArray[np.int64]:
+    return xxh64(*buffers_of(text)).view(np.int64)  # signed, like every id that a table takes
+
+
+def _id_text(cells: pa.Array, blame: Blame) -> pa.Array:
+    if is_text_without(cells, RESPELLED + b"+"):
+        return cells
+    text = as_text(cells)
+    if pa.types.is_temporal(cells.type):
+        blame(mask_of(cells.is_valid()), lambda _: "a time has many spellings, so it is no id; store it as text")
+    elif pa.types.is_floating(cells.type) or holds(text, b"+"):
+        rounded = mask_of(too_large(cells)) if pa.types.is_floating(cells.type) else matches(text, _ROUNDED)
+        advice = "was stored as a float, which loses digits; export the column again as text or integers"
+        blame(rounded, lambda row: f"the id {quote(text[row].as_py())} {advice}")
+    # Systems differ on whether é is one character or two.
+    return pc.utf8_normalize(text, "NFD") if holds(text, BEYOND_ASCII) else text

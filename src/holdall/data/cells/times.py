@@ -1,0 +1,125 @@
+"""Times, as whole seconds since 1970 in UTC. One that names no zone is taken to be in UTC."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
+from math import isnan, nan
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from holdall.data.cells.numbers import as_numbers
+from holdall.data.cells.shapes import single
+from holdall.data.cells.text import Blame, as_text, blame_none, mask_of, quote, without_missing
+
+Seconds = NDArray[np.float64]
+
+ORDERS = {"dmy": ("%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y"), "mdy": ("%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y")}
+FORMATS = ("epoch", "clock", *ORDERS)  # any other is a pattern for `strptime`
+EPOCH_SECONDS = (3e8, 4.2e9)  # the years 1979 to 2103, outside which a bare number is hardly a time
+
+_DATES = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%d/%b/%Y", "%b %d, %Y", "%B %d, %Y", "%a, %d %b %Y"),
+)
+_DATE_AND_CLOCK = (
+    r"(?is)^(?P<date>.*?)(?:(?:^|[T ,:]+)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d)(?:[.,]\d+)?)?"
+    r"\pZ*(?P<half>[AP]M)? *(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?$"
+)
+
+
+@dataclass(frozen=True)
+class Times:
+    """Reads whatever can mean just one time, and also this `format`. NaN is a missing time."""
+
+    format: str = ""
+
+    def __call__(self, cells: pa.Array, blame: Blame) -> Seconds:
+        cells = single(cells, blame)
+        if pa.types.is_temporal(cells.type):
+            return _seconds(cells)
+        text = without_missing(as_text(cells))
+        for zone in (None, "UTC") if "%" not in self.format else ():
+            with suppress(pa.ArrowInvalid):
+                return _seconds(text.cast(pa.timestamp("ns", zone)))
+        coded = text.dictionary_encode(null_encoding="encode")
+        seconds: Seconds = self._read(coded.dictionary)[np.asarray(coded.indices)]
+        blame(np.isnan(seconds) & mask_of(text.is_valid()), lambda row: self._why_not(text[row : row + 1]))
+        return seconds
+
+    def _read(self, text: pa.Array) -> Seconds:
+        seconds = np.full(len(text), nan)
+        for read in (self._by_pattern, self._by_count, self._by_parts):
+            if (left := np.isnan(seconds) & mask_of(text.is_valid())).any():
+                seconds[left] = read(text.filter(left))
+        return seconds
+
+    def _by_pattern(self, text: pa.Array) -> Seconds:
+        if "%" not in self.format:
+            return np.full(len(text), nan)
+        return np.array([_parsed(each, self.format) for each in text.to_pylist()])
+
+    def _by_count(self, text: pa.Array) -> Seconds:
+        """Of seconds, or of thousandths, millionths or billionths of one: the size tells which."""
+        counts = as_numbers(text, blame_none)
+        seconds = np.floor(counts / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(counts)))
+        low, high = (-1e11, 1e11) if self.format == "epoch" else EPOCH_SECONDS
+        return np.where((low <= seconds) & (seconds <= high) & ("%" not in self.format), seconds, nan)
+
+    def _by_parts(self, text: pa.Array) -> Seconds:
+        date, *numbers, half, sign, hours, minutes = pc.extract_regex(text, _DATE_AND_CLOCK).flatten()
+        hour, minute, second, hours, minutes = (
+            np.nan_to_num(as_numbers(each, blame_none)) for each in (*numbers, hours, minutes)
+        )
+        half = pc.ascii_upper(half)
+        twelve, afternoon = mask_of(pc.not_equal(half, "")), mask_of(pc.equal(half, "PM"))
+        hour = np.where(hour > np.where(twelve, 12, 24), nan, np.where(twelve, hour % 12 + 12 * afternoon, hour))
+        zone = np.where(mask_of(pc.equal(sign, "-")), -1, 1) * (3600 * hours + 60 * minutes)
+        dates = date.dictionary_encode()
+        days = np.array([self._day(each) for each in dates.dictionary.to_pylist()])[np.asarray(dates.indices)]
+        return np.asarray(days + 3600 * hour + 60 * minute + second - zone)
+
+    def _day(self, date: str) -> float:
+        if not date:
+            return 0.0 if self.format == "clock" else nan
+        ordered = ORDERS.get(self.format) or (*ORDERS["dmy"], *ORDERS["mdy"])
+        for patterns in (*((each,) for each in _DATES), ordered):
+            if found := {day for each in patterns if not isnan(day := _parsed(date, each))}:
+                return found.pop() if len(found) == 1 else nan
+        return nan
+
+    def _why_not(self, cell: pa.Array) -> str:
+        text, advice = quote(cell[0].as_py()), "write it like 2024-12-31 23:59:59"
+        if self.format not in ORDERS and not any(np.isnan(Times(order)._read(cell)) for order in ORDERS):
+            return f"{text} may have the day or the month first; {advice}"
+        known = f" in the column's format, {self.format}" if self.format else ""
+        return f"{text} is not a time{known}; {advice} or leave it empty"
+
+
+def _seconds(times: pa.Array) -> Seconds:
+    whole = times.to_numpy(zero_copy_only=False).astype("datetime64[s]")
+    return np.where(np.isnat(whole), nan, whole.astype(np.int64))
+
+
+@lru_cache(maxsize=1 << 14)
+def _parsed(text: str, pattern: str) -> float:
+    try:
+        time = datetime.strptime(text, pattern)
+    except ValueError:
+        return nan
+    if text.isdecimal() and time.strftime(pattern) != text:  # `strptime` would take 1 for 01, and split digits anyhow
+        return nan
+    return time.replace(microsecond=0, tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def is_format(format: str) -> bool:
+    if "%" not in format:
+        return format in ("", *FORMATS)
+    try:
+        return not isnan(_parsed(datetime(2001, 2, 3, tzinfo=UTC).strftime(format), format))
+    except (ValueError, re.error):
+        return False

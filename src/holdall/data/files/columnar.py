@@ -1,0 +1,109 @@
+"""Tables that come in columns already: Parquet files, and Arrow tables and data frames in memory."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from holdall.data.batch import Batch
+from holdall.data.files.records import column_of
+from holdall.data.source import Part
+from holdall.errors import InputError
+
+BATCH_CELLS = 1 << 20  # larger batches spread Python's cost over more rows, and take more memory
+
+
+def flattened(table: pa.Table) -> pa.Table:
+    """The field `id` of the struct `user` becomes the column `user.id`."""
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    return table.rename_columns([name.strip() for name in table.column_names])
+
+
+class _Columnar(Part):
+    def __init__(self, title: str, size: int, schema: pa.Schema, rows: int) -> None:
+        super().__init__(title, size)
+        self._rows = rows
+        leaves = [(field.name, flattened(pa.schema([field]).empty_table()).column_names) for field in schema]
+        self._names = [name for _, names in leaves for name in names]
+        self._fields = {name: field for field, names in leaves for name in names}
+
+    @property
+    def names(self) -> list[str]:
+        return self._names
+
+    @abstractmethod
+    def _batches(self, fields: list[str], rows: int) -> Iterator[pa.RecordBatch]: ...
+
+    def read(self, columns: Mapping[str, str]) -> Iterator[Batch]:
+        fields, first = list(dict.fromkeys(self._fields[own] for own in columns.values())), 0
+        for stored in self._batches(fields, BATCH_CELLS // max(16, len(columns))):
+            table = flattened(pa.Table.from_batches([stored]))
+            cells = {name: table[own].combine_chunks() for name, own in columns.items()}
+            batch = Batch(cells, len(stored), lambda row, first=first: f"{self.title}, row {first + row + 1}")  # type: ignore[misc]
+            first += len(stored)
+            batch.done = first / max(self._rows, 1)
+            yield batch
+
+
+class Parquet(_Columnar):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._open() as file:
+            super().__init__(str(path), path.stat().st_size, file.schema_arrow, file.metadata.num_rows)
+
+    def _batches(self, fields: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+        with self._open() as file:
+            yield from file.iter_batches(rows, columns=fields, use_threads=False)
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        """With a buffer, a column is read page by page, however large its row group is."""
+        try:
+            with pq.ParquetFile(
+                self._path, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 16
+            ) as file:
+                yield file
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise InputError(f"{self._path} is a damaged Parquet file; write or copy it again ({error})") from None
+
+
+class InMemory(_Columnar):
+    def __init__(self, data: Any) -> None:
+        self._table = table = _table_of(data)
+        super().__init__(f"the {type(data).__name__}", table.nbytes, table.schema, len(table))
+
+    def _batches(self, fields: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+        for start in range(0, len(self._table), rows):
+            yield from self._table.select(fields).slice(start, rows).combine_chunks().to_batches()
+
+
+def _table_of(data: Any) -> pa.Table:
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return _table_of_frame(data)
+    try:
+        return pa.table(data)
+    except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+        raise InputError(
+            f"cannot read a {type(data).__name__} as a table; give paths, an Arrow table or a DataFrame ({error})"
+        ) from None
+
+
+def _table_of_frame(frame: Any) -> pa.Table:
+    """pandas' own conversion gives up on a column of mixed types, or of integers too long for 64 bits."""
+    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(levels)
+    columns = []
+    for name, series in frame.items():
+        try:
+            columns.append(pa.array(series, from_pandas=True))
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            cells, problems = column_of([*series.astype(object).where(series.notna(), None)])
+            for row, problem in problems.items():
+                raise InputError(f"the DataFrame, row {row + 1}, column {str(name)!r}: {problem}") from None
+            columns.append(cells)
+    return pa.table(columns, names=[*map(str, frame.columns)])

@@ -1,0 +1,144 @@
+"""CSV, TSV and their like.
+
+pyarrow parses each block, all as text: what a cell means is decided later, so no id is ever mistaken for a number.
+A block that it refuses or might misread goes row by row.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from holdall.data.batch import Batch, note_each
+from holdall.data.cells.numbers import Mark, mark_shown
+from holdall.data.cells.text import Mask, holds, mask_of, trimmed
+from holdall.data.files.layout import layout_of
+from holdall.data.files.options import Expected, Reading
+from holdall.data.files.rows import Row, lines_of, rows_of
+from holdall.data.files.text import Block, TextFile, count_lines
+from holdall.data.source import Part
+
+MARK_VALUES = 5_000  # of each column's distinct values, so many are asked for its decimal mark
+
+
+class Parsed(NamedTuple):
+    columns: list[pa.Array]
+    lines: Callable[[], list[int]]  # that each row starts on, counted from 0 in the block
+    problems: Mapping[int, str] = {}
+    unfinished: bytes = b""  # the start of a row that goes on in the next block
+
+
+class Delimited(Part):
+    def __init__(self, file: TextFile, head: str, expected: Expected, reading: Reading) -> None:
+        super().__init__(str(file.path), file.size)
+        self._file, self._decimal, self.notes = file, reading.decimal, file.notes
+        self._layout = layout = layout_of(file.path, head, expected, reading.separator)
+        self.headerless = layout.header is None
+        if layout.title_lines:
+            start = (layout.header.line if layout.header else layout.first_line) + 1
+            self.notes[f"the table in {self.title} starts on line {start}; what is above was taken for a title"] = None
+
+    @property
+    def names(self) -> list[str]:
+        return self._layout.names
+
+    def read(self, columns: Mapping[str, str]) -> Iterator[Batch]:
+        places = {name: self.names.index(own) for name, own in columns.items()}
+        unfinished, marks, blanks = b"", None, 0
+        for text, line, done in self._file.blocks():
+            block = self._below_header(Block(unfinished + text, line - count_lines(unfinished), done))
+            parsed = self._parse_quickly(block) or self._parse_slowly(block)
+            unfinished, empty = parsed.unfinished, self._equal(parsed, [""] * len(self.names)) & (len(self.names) > 1)
+            header = self._layout.header and self._equal(parsed, [*map(str.strip, self._layout.header.cells)])
+            kept = ~empty if header is None or len(self.names) == 1 else ~(empty | header)
+            blanks += int(empty.sum())
+            if kept.any():
+                batch = self._batch(block, parsed, kept, places)
+                marks = self._marks(parsed.columns) if marks is None else marks
+                batch.marks = {name: mark for name, place in places.items() if (mark := marks[place])}
+                yield batch
+        if blanks:
+            self.notes[f"{self.title} has {blanks:,} lines of empty cells, which were not taken for rows"] = None
+
+    def _below_header(self, block: Block) -> Block:
+        if (above := self._layout.first_line + 1 - block.line) <= 0:
+            return block
+        return Block(b"".join(block.text.splitlines(keepends=True)[above:]), block.line + above, block.done)
+
+    def _parse_quickly(self, block: Block) -> Parsed | None:
+        separator, keys = self._layout.separator, [str(place) for place in range(len(self.names))]
+        quoted = b'"' in block.text
+        if quoted and b' "' in block.text and re.search(f'(?m)(^|{re.escape(separator)}) +"'.encode(), block.text):
+            return None  # pyarrow would take a padded cell's quotes for its text
+        try:
+            table = arrow_csv.read_csv(
+                pa.py_buffer(block.text),
+                arrow_csv.ReadOptions(column_names=keys, block_size=len(block.text) + 1, use_threads=False),
+                arrow_csv.ParseOptions(
+                    delimiter=separator, newlines_in_values=quoted, ignore_empty_lines=len(keys) > 1
+                ),
+                arrow_csv.ConvertOptions(
+                    column_types=dict.fromkeys(keys, pa.string()), check_utf8=not block.text.isascii()
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        if quoted and any(holds(cells, b"\n\r") for cells in columns):
+            return None
+        return Parsed(columns, cache(lambda: self._parse_slowly(block).lines()))
+
+    def _parse_slowly(self, block: Block) -> Parsed:
+        lines, width = lines_of(block.text.decode(errors="surrogateescape")), len(self.names)
+        every = [*rows_of(lines, self._layout.separator, final=block.done == 1)]
+        rows = [row for row in every if len(row.cells) == width or not row.is_blank]
+        problems = {place: problem for place, row in enumerate(rows) if (problem := self._problem(row))}
+        cells = [[None] * width if place in problems else row.cells for place, row in enumerate(rows)]
+        columns = [pa.array(column, pa.string()) for column in (zip(*cells, strict=True) if rows else [()] * width)]
+        unfinished = "".join(lines[every[-1].next_line if every else 0 :]).encode(errors="surrogateescape")
+        starts = [row.line for row in rows]
+        return Parsed(columns, lambda: starts, problems, unfinished)
+
+    def _problem(self, row: Row) -> str | None:
+        if row.problem or len(row.cells) == len(self.names):
+            return row.problem
+        found, header = "1 cell" if len(row.cells) == 1 else f"{len(row.cells)} cells", self._layout.header
+        others = f"the header on line {header.line + 1} has" if header else "other rows have"
+        return (
+            f"{found} where {others} {len(self.names)}; mend the line, "
+            f"and quote any cell that holds {self._layout.separator!r}"
+        )
+
+    def _equal(self, parsed: Parsed, cells: list[str]) -> Mask:
+        """Which rows are just these cells. Hardly any gets past the first column."""
+        equal = np.ones(len(parsed.columns[0]), np.bool_)
+        equal[[*parsed.problems]] = False
+        for column, cell in zip(parsed.columns, cells, strict=False):
+            if not equal.any():
+                break
+            equal[equal] = mask_of(pc.equal(trimmed(column if equal.all() else column.filter(equal)), cell))
+        return equal
+
+    def _batch(self, block: Block, parsed: Parsed, kept: Mask, places: Mapping[str, int]) -> Batch:
+        rows, lines = np.flatnonzero(kept), parsed.lines
+        columns = {
+            name: parsed.columns[at] if kept.all() else parsed.columns[at].take(rows) for name, at in places.items()
+        }
+        batch = Batch(columns, len(rows), lambda row: f"{self.title}, line {block.line + lines()[rows[row]]}")
+        problems = {int(np.searchsorted(rows, row)): problem for row, problem in parsed.problems.items()}
+        note_each(batch.faults, None, problems, len(rows))
+        batch.done = block.done
+        return batch
+
+    def _marks(self, columns: list[pa.Array]) -> list[Mark | None]:
+        """A column that does not show its decimal mark has that of the others, if they agree."""
+        if self._decimal:
+            return [self._decimal] * len(columns)
+        shown = [mark_shown(pc.unique(cells)[:MARK_VALUES]) if holds(cells, b".,") else None for cells in columns]
+        common = agreed.pop() if len(agreed := set(shown) - {None}) == 1 else None
+        return [mark or common for mark in shown]

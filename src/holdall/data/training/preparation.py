@@ -1,0 +1,185 @@
+"""From a source to an encoding and a stream of encoded rows, in two passes and bounded memory.
+
+The first is a survey, which tells what each column holds. The second encodes, and runs beside training.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from holdall.data.batch import BadRows, Batch
+from holdall.data.cells.labels import Label
+from holdall.data.cells.shapes import lengths_of
+from holdall.data.encoding import Encoding, Rows
+from holdall.data.features import IdFeature
+from holdall.data.files import Expected, Reading, open_source
+from holdall.data.schema import Spec
+from holdall.data.source import Progress, Source
+from holdall.data.targets import Targets
+from holdall.data.training.columns import Decision, decide, kind_of, sketch_of
+from holdall.data.training.split import Split, at_random, by_time, no_split
+from holdall.data.training.stream import Stream
+from holdall.data.training.summaries import Sketch
+from holdall.data.training.survey import Survey
+from holdall.errors import InputError
+
+MAX_FEATURES = 500  # DLRM multiplies every pair; past this a step takes gigabytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a user says of the data. Columns are named as the user spells or numbers them."""
+
+    data: Any
+    label: str | None  # which an `encoding` may supply
+    positive: str | None = None
+    weight: str | None = None
+    specs: Sequence[tuple[str, Spec]] = ()
+    valid: Any = None
+    split_by: str | None = None
+    seed: int = 0
+    reading: Reading = Reading()  # noqa: RUF009
+    encoding: Encoding | None = None  # to go on with, in the place of one that is fitted
+
+
+@dataclass(frozen=True)
+class Prepared:
+    source: Source
+    valid: Source | None
+    survey: Survey
+    encoding: Encoding
+    decisions: list[Decision]
+    split: Split
+    sample: Rows  # encoded, of the survey
+    stream: Stream  # not yet started
+
+    @property
+    def sketches(self) -> dict[str, Sketch]:
+        features = self.encoding.features.items()
+        return {table: sketch_of(each, self.survey) for table, each in features if isinstance(each, IdFeature)}
+
+    @property
+    def table_rows(self) -> dict[str, int]:
+        """For a table of ids, about how many occur twice."""
+        sketches = self.sketches
+        return {table: each.table_rows or sketches[table].repeated for table, each in self.encoding.features.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        """All of them, once the stream has been read to its end."""
+        return [*self.source.notes, *(self.valid.notes if self.valid else ()), *self.stream.bad_rows.warnings()]
+
+
+def prepare(request: Request, progress: Progress) -> Prepared:
+    if request.valid is not None and request.split_by is not None:
+        raise InputError("--valid and --split-by are two ways to hold rows out; give one")
+    known, reading = request.encoding, request.reading
+    if not (named := request.label or (known and known.label.column)):
+        raise InputError("say which column to predict, with --label")
+    source = open_source(request.data, known.expected if known else Expected(named.strip()), reading)
+    label = Label(source.resolve(named, [known.label.column] if known else []), request.positive)
+    if known and request.positive is None:
+        label = replace(known.label, column=label.column)
+    weight, split_by = (
+        name and source.resolve(name, known.kinds if known else ()) for name in (request.weight, request.split_by)
+    )
+    if label.column in (weight, split_by):
+        raise InputError(f"{label.column!r} is the label, so it can neither weigh the rows nor split them")
+    given = _given(request, source, {weight or "": "the weight", label.column: "the label"})
+    width = known.width if known else len(source.parts[0].names) if source.parts[0].headerless else None
+    names = [*known.kinds] if known else [name for name in source.names if name not in (label.column, weight)]
+    wanted = {name: given.get(name) for name in names if given.get(name) != Spec("drop")}
+    valid = (
+        None
+        if request.valid is None
+        else open_source(request.valid, Expected(label.column, (*wanted,), width), reading)
+    )
+    surveyed = wanted | ({split_by: wanted.get(split_by)} if split_by else {})
+    survey = Survey(source, surveyed, Targets(label, weight), BadRows(skip=reading.skip_bad_rows), progress)
+
+    try:
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            found = dict(zip(surveyed, threads.map(partial(kind_of, survey), surveyed, surveyed.values()), strict=True))
+    except InputError as error:
+        raise InputError(f"{source}, {error}") from None
+    if split_by:
+        spec = found[split_by].spec
+        split = by_time(survey, split_by, Spec("number") if spec.kind == "drop" else spec)
+    else:
+        split = no_split(survey, f"in {valid}") if valid else at_random(survey, request.seed)
+
+    if known:
+        if label.column in known.kinds:
+            raise InputError(f"the first model reads column {label.column!r}, so that cannot be the label")
+        encoding, decisions = replace(known, label=survey.label), _decisions_of(known, source, (label.column, weight))
+    else:
+        decisions = [
+            decide(name, found[name], survey, split.training_sample, asked=name in given)
+            if name in wanted
+            else Decision(name, (), "as asked")
+            for name in names
+        ]
+        encoding = _encoding(source, survey.label, decisions, {name: each.spec for name, each in found.items()}, width)
+    sample = encoding.encode(Batch(survey.sample, len(survey.sample_labels), str))
+    values = sum(ids_per_bag(encoding, sample).values())
+    stream = Stream(encoding, survey, split, weight=weight, skip=reading.skip_bad_rows, values_a_row=values)
+    if valid:
+        stream.hold_out(valid, progress)
+    return Prepared(source, valid, survey, encoding, decisions, split, sample, stream)
+
+
+def ids_per_bag(encoding: Encoding, rows: Rows) -> dict[str, float]:
+    features = encoding.features.items()
+    return {table: float(np.mean(lengths_of(rows[table]))) if each.kind == "list" else 1.0 for table, each in features}
+
+
+def _given(request: Request, source: Source, taken: dict[str, str]) -> dict[str, Spec]:
+    if known := request.encoding:
+        return {
+            name: Spec(kind, known.options.get(name, {"list": "|", "time": ""}.get(kind)))
+            for name, kind in known.kinds.items()
+        }
+    given: dict[str, Spec] = {}
+    for name, spec in request.specs:
+        twins = spec.kind == "drop" and source.names.count(name) > 1  # which dropping is the one thing to do with
+        column = name if twins else source.resolve(name)
+        if column in taken:
+            raise InputError(f"{column!r} is {taken[column]}, so it can be neither dropped nor given a kind")
+        if given.setdefault(column, spec) != spec:
+            raise InputError(f"column {column!r} is given two kinds, {given[column].kind} and {spec.kind}; keep one")
+    return given
+
+
+def _decisions_of(encoding: Encoding, source: Source, targets: Sequence[str | None]) -> list[Decision]:
+    features, used = (
+        encoding.features.values(),
+        {*targets, *(source.resolve(name) for name in encoding.kinds if source.has(name))},
+    )
+    return [
+        *(
+            Decision(name, tuple(f for f in features if f.column == name), "as in the first model")
+            for name in encoding.kinds
+        ),
+        *(Decision(name, (), "not in the first model") for name in source.names if name not in used),
+    ]
+
+
+def _encoding(
+    source: Source, label: Label, decisions: Sequence[Decision], specs: dict[str, Spec], width: int | None
+) -> Encoding:
+    features = [feature for decision in decisions for feature in decision.features]
+    if not features:
+        reasons = "; ".join(f"{decision.column!r}: {decision.reason}" for decision in decisions[:5])
+        raise InputError(f"{source} has no column to learn from ({reasons or 'only the label is left'})")
+    if len(features) > MAX_FEATURES:
+        raise InputError(
+            f"{source} gives {len(features):,} features and the limit is {MAX_FEATURES}; --drop some columns"
+        )
+    options = {each.column: option for each in features if (option := specs[each.column].option) not in (None, "", "|")}
+    # Tables are numbered because a column's name may hold anything, and a state_dict key may not.
+    return Encoding(label, {f"t{place}": each for place, each in enumerate(features)}, options, width)
