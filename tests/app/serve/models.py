@@ -1,0 +1,49 @@
+"""Small models, and what `predict` makes of some rows."""
+
+from hashlib import sha256
+from types import SimpleNamespace
+
+import torch
+
+from holdall import train
+from holdall.app.clicks import LABEL, click_log
+from holdall.app.score import Scorer
+from holdall.data.files import Reading
+from holdall.graph.stored.folder import read_folder, write_folder
+from holdall.graph.stored.manifest import read_manifest
+from tests.data.files import write
+
+TABLE = click_log(200, seed=9)[0].drop_columns(LABEL)
+ROWS = TABLE.to_pylist()
+
+
+def trained(folder):
+    path = folder / "model"
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on so few rows, more only wait for each other
+    try:
+        train(write(folder / "train.csv", click_log(3000)[0]), label=LABEL, out=path, epochs=5)
+    finally:
+        torch.set_num_threads(threads)
+    return described(path)
+
+
+def altered(original, folder):
+    """A model with other scores, for far less than training one costs."""
+    parts = read_folder(original, read_manifest(original), verify=False)
+    document, arrays = parts["graph"]
+    scaled = {name: array * 0.9 if array.dtype == "float32" and array.ndim else array for name, array in arrays.items()}
+    write_folder(folder / "model", parts | {"graph": (document, scaled)})
+    return described(folder / "model")
+
+
+def described(path):
+    folder = path.parent
+    Scorer(path, write(folder / "rows.csv", TABLE), Reading()).write(folder / "scores.csv")
+    digest = sha256((path / "manifest.json").read_bytes()).hexdigest()[:12]
+    return SimpleNamespace(path=path, digest=digest, scores=(folder / "scores.csv").read_text().split()[1:])
+
+
+def graph_arrays(path):
+    (file,) = path.glob("graph-*.safetensors")
+    return file

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+from holdall.app.serve import served
+from holdall.app.serve.limits import Limits
+from holdall.errors import InputError
+from tests.app.serve.clients import PATIENCE, error_of, finish, wait_until
+from tests.app.serve.models import ROWS
+
+
+def held_up(client, gate):
+    """A request that keeps the scoring thread busy until the gate opens."""
+    connection = client.begin(json.dumps([ROWS[0] | {"wait": 1}]).encode())
+    assert gate.reached.wait(PATIENCE)
+    return connection
+
+
+def queued(client, *bodies):
+    connections = []
+    for body in bodies:
+        connections.append(client.begin(json.dumps(body).encode()))
+        wait_until(lambda: client.metric("holdall_queued_requests") == len(connections))
+    return connections
+
+
+def test_scores_are_those_of_predict_to_the_letter(start, first, monkeypatch):
+    client = start()
+    expected = {"scores": first.scores, "model": first.digest, "absent_columns": [], "unknown_keys": []}
+    assert client.post({"rows": ROWS}).json == expected
+    for count in (0, 1, 2, 7, 33):
+        assert client.post(ROWS[5 : 5 + count]).json["scores"] == first.scores[5 : 5 + count]
+    monkeypatch.setattr(served, "SCORED_ROWS", 64)
+    assert client.post(ROWS).json == expected
+    assert client.post([*ROWS, {"hour": "noon"}]).json["error"]["rows"][0]["row"] == len(ROWS)
+
+
+def test_bad_rows_are_named_with_their_columns(start):
+    answer = start().post([ROWS[0], *[ROWS[1] | {"hour": "noon"}] * 30])
+    assert error_of(answer) == (422, "bad_rows")
+    assert answer.json["error"]["message"].startswith("row 1: column 'hour': 'noon'")
+    assert answer.json["error"]["message"].endswith("(and 29 more bad rows)")
+    assert [each["row"] for each in answer.json["error"]["rows"]] == [*range(1, 21)]
+
+
+def test_a_misspelt_key_is_told_and_counted(start):
+    client, misspelt = start(), {key.replace("price", "prise"): value for key, value in ROWS[0].items()}
+    alone, among_others = client.post([misspelt]).json, client.post([ROWS[0], misspelt]).json
+    assert (alone["absent_columns"], alone["unknown_keys"]) == (["price"], ["prise"])
+    assert (among_others["absent_columns"], among_others["unknown_keys"]) == ([], ["prise"])
+    assert client.metric("holdall_absent_column_requests_total", column="price") == 1
+    assert client.metric("holdall_unknown_key_requests_total") == 2
+    assert client.metric("holdall_requests_total", status="200") == 2
+    assert client.metric("holdall_rows_total") == 3
+
+
+def test_every_error_has_one_shape(start):
+    client = start(rows=2)
+    assert error_of(client.post(b"{")) == (400, "bad_json")
+    assert error_of(client.post(ROWS[:3])) == (413, "too_many_rows")
+    assert error_of(client.get("/predict/")) == (404, "not_found")
+    assert error_of(client.get("/predict")) == (405, "bad_method")
+    assert client.get("/predict").headers["allow"] == "POST"
+    assert error_of(finish(client.send(b"hello\r\n\r\n"))) == (400, "bad_http")
+    chunked = b"POST /predict HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\nno chunk\r\n"
+    assert error_of(finish(client.send(chunked))) == (400, "bad_http")
+
+
+def test_a_body_is_limited_with_or_without_its_length(start):
+    client, body = start(body_bytes=100), b"[]".ljust(100)
+    assert client.post(body).status == client.post(iter([body[:50], body[50:]])).status == 200
+    assert error_of(finish(client.begin(b"", length=101))) == (413, "body_too_large")
+    assert error_of(client.post(iter([body, b" "]))) == (413, "body_too_large")
+    assert error_of(client.post(body * 50_000)) == (413, "body_too_large")  # to a client that reads only after sending
+    assert client.metric("holdall_held_bytes") == 0
+
+
+def test_bodies_together_are_limited_and_a_client_that_leaves_frees_its_share(start, monkeypatch):
+    monkeypatch.setattr(Limits, "held_bytes", 100)
+    client = start()
+    with client.begin(b" " * 99, length=1000):
+        wait_until(lambda: client.metric("holdall_held_bytes") == 99)
+        assert error_of(client.post([])) == (503, "overloaded")
+    wait_until(lambda: client.metric("holdall_requests_total", status="499") == 1)
+    assert client.post([]).status == 200
+
+
+def test_slow_clients_are_let_go(start):
+    client = start(body_seconds=0.3, idle_seconds=0.2)
+    silent, half_a_head, half_a_body = client.send(b""), client.send(b"POST /pre"), client.begin(b"[", length=2)
+    assert error_of(finish(half_a_body)) == (408, "too_slow")
+    with silent, half_a_head:
+        assert silent.recv(1) == half_a_head.recv(1) == b""
+
+
+def test_what_queues_is_one_batch_whose_requests_leave_each_other_alone(start, gate, first):
+    client = start(queue=5)
+    busy = held_up(client, gate)
+    gone, good, bad, broken, last = queued(client, ROWS[:3], ROWS[3:5], [{}, {"hour": "noon"}], {}, ROWS[5:9])
+    gone.close()
+    full = client.post(ROWS[:1])
+    assert (*error_of(full), full.headers["retry-after"]) == (503, "overloaded", "1")
+    assert client.get("/health").json == {"status": "ok", "model": first.digest, "refused": None}
+    gate.opened.set()
+    assert finish(busy).json["scores"] == first.scores[:1]
+    assert finish(good).json["scores"] == first.scores[3:5]
+    assert finish(bad).json["error"]["message"].startswith("row 1: column 'hour'")
+    assert error_of(finish(broken)) == (400, "bad_shape")
+    assert finish(last).json["scores"] == first.scores[5:9]
+    assert gate.sizes[-2:] == [1, 11]
+
+
+@pytest.mark.parametrize("error", [InputError("its scores are not finite"), ZeroDivisionError("a bug")])
+def test_a_request_that_fails_the_model_fails_alone(start, gate, first, error, caplog):
+    client, gate.error = start(), error
+    busy = held_up(client, gate)
+    failing, good = queued(client, [{"fail": 1}], ROWS[:2])
+    gate.opened.set()
+    assert finish(busy).status == 200
+    assert finish(good).json["scores"] == first.scores[:2]
+    assert error_of(answer := finish(failing)) == (500, "internal")
+    assert (str(error) in answer.text) == isinstance(error, InputError)
+    assert str(error) in caplog.text
+
+
+def test_the_description_has_the_models_columns_and_the_real_answers(start):
+    client = start(rows=77)
+    document = client.get("/openapi.json").json
+    schemas = document["components"]["schemas"]
+    assert schemas["Row"]["properties"].keys() == ROWS[0].keys()
+    assert "array" in schemas["Row"]["properties"]["topics"]["type"]
+    assert schemas["Scores"]["required"] == [*client.post([]).json]
+    assert schemas["Health"]["required"] == [*client.get("/health").json]
+    assert '"maxItems": 77' in json.dumps(document["paths"]["/predict"])
