@@ -39,7 +39,8 @@ def ours(path):
 
 def theirs(path, engine):
     start = time.perf_counter()
-    frame = pd.read_csv(path, sep="\t", header=None, engine=engine, dtype=dict.fromkeys(range(NUMBERS + 1, 40), "str"))
+    dtypes = {str(place): "float32" if place <= NUMBERS else "str" for place in range(40)}
+    frame = pd.read_csv(path, sep="\t", names=[*dtypes], engine=engine, dtype=dtypes)
     read = time.perf_counter()
     QuantileTransformer(n_quantiles=33).fit_transform(frame.iloc[:, 1 : NUMBERS + 1])
     OrdinalEncoder(min_frequency=2).fit_transform(frame.iloc[:, NUMBERS + 1 :].fillna(""))
@@ -77,7 +78,9 @@ def memory(folder, sizes, drop):
         subprocess.run(
             [sys.executable, "-m", __spec__.name, "write", "--rows", str(rows), "--folder", folder], check=True
         )
-        seconds, most = peak("train", log, "--label", "0", "--epochs", "1", "--out", model, *(["--drop", drop] if drop else []))
+        seconds, most = peak(
+            "train", log, "--label", "0", "--epochs", "1", "--out", model, *(["--drop", drop] if drop else [])
+        )
         tables = json.loads((model / "manifest.json").read_text())["parts"]["graph"]["arrays"]["size"] / 1e6
         scoring = "{:.0f} s | {:,.0f} MB".format(*peak("predict", model, log, "--out", folder / "scores.csv"))
         print(f"| {rows:,} | {seconds:.0f} s | {most:,.0f} MB | {tables:,.0f} MB | {scoring} |", flush=True)
