@@ -8,8 +8,8 @@ from torch.types import Device
 
 from holdall.errors import InputError
 from holdall.jagged import KeyedJaggedTensor
-from holdall.models.layers import DenseArch, OverArch, SparseArch, stack_fields
-from holdall.nn import EmbeddingBagCollection
+from holdall.models.layers import DenseArch, OverArch, SparseArch, require_same_samples, stack_fields
+from holdall.nn import EmbeddingBagCollection, fused
 
 
 class DotInteraction(nn.Module):
@@ -18,17 +18,13 @@ class DotInteraction(nn.Module):
     def __init__(self, fields: int, width: int) -> None:
         super().__init__()
         self.outputs = width + fields * (fields - 1) // 2
-        self._pairs = _pairs(fields, torch.device("cpu"))  # no buffer, which `to_empty` would leave as garbage
+        self._pairs = fused.pair_places(fields, torch.device("cpu"))  # no buffer, which `to_empty` leaves as garbage
 
-    def forward(self, fields: Tensor) -> Tensor:
-        products = torch.bmm(fields, fields.transpose(1, 2)).flatten(1)
-        pairs = self._pairs if fields.is_cpu else _pairs(fields.shape[1], fields.device)  # a copy would wait
-        return torch.cat([fields[:, 0], products.index_select(1, pairs)], dim=1)
-
-
-def _pairs(fields: int, device: torch.device) -> Tensor:
-    rows, columns = torch.triu_indices(fields, fields, offset=1, device=device)
-    return torch.add(columns, rows, alpha=fields)
+    def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
+        require_same_samples(dense, sparse)
+        if fused.suits_interaction(dense, sparse):
+            return fused.DotInteraction.apply(dense, sparse)  # type: ignore[no-any-return, no-untyped-call]
+        return fused.dot_interaction(dense, sparse, self._pairs)
 
 
 class LowRankCrossNet(nn.Module):
@@ -63,8 +59,8 @@ class CrossInteraction(nn.Module):
         self.outputs = fields * width
         self.crossnet = LowRankCrossNet(self.outputs, layers, rank, device)
 
-    def forward(self, fields: Tensor) -> Tensor:
-        return self.crossnet(fields.flatten(1))  # type: ignore[no-any-return]
+    def forward(self, dense: Tensor, sparse: Tensor) -> Tensor:
+        return self.crossnet(stack_fields(dense, sparse).flatten(1))  # type: ignore[no-any-return]
 
 
 class DLRM(nn.Module):
@@ -91,8 +87,8 @@ class DLRM(nn.Module):
         return DotInteraction(fields, width)
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
-        fields = stack_fields(self.dense_arch(dense_features), self.sparse_arch(sparse_features))
-        return self.over_arch(self.inter_arch(fields))  # type: ignore[no-any-return]
+        dense, sparse = self.dense_arch(dense_features), self.sparse_arch(sparse_features)
+        return self.over_arch(self.inter_arch(dense, sparse))  # type: ignore[no-any-return]
 
 
 class DLRM_DCN(DLRM):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch.types import Device
 
 from holdall.errors import InputError
 from holdall.jagged import KeyedJaggedTensor
-from holdall.nn import EmbeddingBagCollection
+from holdall.nn import EmbeddingBagCollection, fused
+from holdall.nn.tracing import is_watched
 
 
 class Perceptron(nn.Module):
@@ -29,7 +31,29 @@ class MLP(nn.Module):
         self._mlp = nn.Sequential(*(Perceptron(*shape, device) for shape in pairwise([inputs, *sizes])))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not is_watched() and (parameters := self._own_parameters()) and fused.suits_layers(x, parameters):
+            return fused.Layers.apply(x, *parameters)  # type: ignore[no-any-return, no-untyped-call]
         return self._mlp(x)  # type: ignore[no-any-return]
+
+    def _own_parameters(self) -> list[Tensor]:
+        """None if a layer has been replaced, wrapped or hooked, since it must then be called."""
+        if _GLOBAL_HOOKS() or not _is_just(self._mlp, nn.Sequential):
+            return []
+        parameters = []
+        for layer in self._mlp:
+            linear: Any = layer._modules.get("_linear")
+            if not (_is_just(layer, Perceptron) and _is_just(linear, nn.Linear)):
+                return []
+            parameters += [linear.weight, linear.bias]
+        return parameters
+
+
+_GLOBAL_HOOKS = torch.nn.modules.module._has_any_global_hook
+
+
+def _is_just(module: Any, kind: type[nn.Module]) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return type(module) is kind and not hooked and "forward" not in vars(module) and module._compiled_call_impl is None
 
 
 class SparseArch(nn.Module):
@@ -83,6 +107,10 @@ class OverArch(nn.Module):
 
 def stack_fields(dense: Tensor, sparse: Tensor) -> Tensor:
     """`[batch, 1 + features, width]`, the dense vector first."""
+    require_same_samples(dense, sparse)
+    return torch.cat([dense[:, None], sparse.to(dense.dtype)], dim=1)
+
+
+def require_same_samples(dense: Tensor, sparse: Tensor) -> None:
     if dense.shape[0] != sparse.shape[0]:
         raise InputError(f"the dense features have {dense.shape[0]} samples, but the ids have {sparse.shape[0]}")
-    return torch.cat([dense[:, None], sparse.to(dense.dtype)], dim=1)

@@ -5,6 +5,7 @@ import math
 import mmap
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -51,6 +52,12 @@ def address(tensor: Tensor, kind: str, name: str | None = None) -> int:
     else:
         problem = f"is a {type(tensor).__name__} with no memory of its own"
     raise InputError(f"{kind} {problem}" if name is None else f"{kind} {name!r} {problem}")
+
+
+def overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two of these contiguous tensors share memory."""
+    extents = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
+    return any(start + size > following for (start, size), (following, _) in pairwise(extents))
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -96,10 +96,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         if (scale := getattr(self, "grad_scale", None)) is not None:
             for step in steps:
                 step.gradient.div_(float(scale))
+        write_others = dense.prepare(others) if (others := [step for step in steps if step.table is None]) else None
         if of_tables := [step for step in steps if step.table is not None]:
             tables.update(of_tables)
-        if others := [step for step in steps if step.table is None]:
-            dense.update(others, deferred.halted(*places) if len(places) == 1 else None)
+        if write_others:
+            write_others(deferred.halted(*places) if len(places) == 1 else None)
         for step in steps:
             step.state["step"] = step.settings.number
         return steps

@@ -3,13 +3,14 @@
 With no rows to go by, a mean over the row becomes the element itself, and a norm covers the whole tensor.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from holdall.kernels.formula import OPERATORS, Expr, Operators, evaluate
-from holdall.nn import devices
+from holdall.nn import devices, fused
+from holdall.nn.storage import overlap
 from holdall.optim.step import Settings, Step
 
 ON_TENSORS: Operators = {
@@ -25,8 +26,38 @@ ON_TENSORS: Operators = {
 MOST_JOINED = 2**21  # elements; more would save launches, but each node of a rule takes a tensor of up to twice that
 
 
-def update(steps: Sequence[Step], halted: Tensor | None) -> None:
-    """Unless the device is `halted`."""
+def prepare(steps: Sequence[Step]) -> Callable[[Tensor | None], None]:
+    """The function that takes these steps, unless the flag that it is given says that the device is halted."""
+    teams: dict[Settings, list[tuple[Tensor, ...]]] = {}
+    others = []
+    for step in steps:
+        tensors = step.gradient, step.parameter, *step.variables
+        if step.settings.is_elementwise and _suit_the_kernel(tensors):
+            teams.setdefault(step.settings, []).append(tensors)
+        else:
+            others.append(step)
+    if overlap([tensors[1] for team in teams.values() for tensors in team]):  # they must take turns
+        teams, others = {}, [*steps]
+    launches = [
+        fused.kernels().prepare_step(settings.rule, settings.constants_in_f32, settings.group["max_gradient"], team)
+        for settings, team in teams.items()
+    ]
+
+    def write(halted: Tensor | None) -> None:
+        for launch, team in zip(launches, teams.values(), strict=True):
+            launch()
+            torch.autograd.graph.increment_version([each for tensors in team for each in tensors[1:]])
+        _update_by_operators(others, halted)
+
+    return write
+
+
+def _suit_the_kernel(tensors: Sequence[Tensor]) -> bool:
+    shape = tensors[1].shape
+    return fused.are_plain(*tensors) and all(each.shape == shape and each.is_contiguous() for each in tensors)
+
+
+def _update_by_operators(steps: Sequence[Step], halted: Tensor | None) -> None:
     for team in _teams(steps):
         tensors = [(each.gradient.to_dense(), each.parameter, *each.variables) for each in team]
         columns = [[*column] for column in zip(*tensors, strict=True)]
@@ -49,7 +80,7 @@ def _teams(steps: Sequence[Step]) -> Iterable[list[Step]]:
             parameter.device.type == devices.GPU
             and type(parameter) is nn.Parameter
             and 0 < parameter.numel() <= MOST_JOINED
-            and all(node.op != "sum" for node in step.settings.trace.reductions)
+            and step.settings.is_elementwise
             and (storage := parameter.untyped_storage().data_ptr()) not in storages  # or one step would undo another
         ):
             size += parameter.numel()

@@ -20,6 +20,11 @@ class Settings:
         self._hyperparameters = hyperparameters
 
     @cached_property
+    def is_elementwise(self) -> bool:
+        """On a parameter that is no table."""
+        return all(node.op != "sum" for node in self.trace.reductions)
+
+    @cached_property
     def settled(self) -> "Settings | None":
         """The same with that switch on, if the rule then needs no sum over the row."""
         rule = Rule(self.rule.formula, self.rule.switches | {"settled"})

@@ -1,7 +1,6 @@
 """The step of all tables together, in the fused kernel."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from holdall.nn.devices import backend
 from holdall.nn.lazy_gradient import LazyGradient, as_rows
 from holdall.nn.row_gradient import KEPT_LOOKUPS, RowGradient, Update
 from holdall.nn.shard import origin
-from holdall.nn.storage import ROW_FORMATS, address
+from holdall.nn.storage import ROW_FORMATS, address, overlap
 from holdall.nn.table import directory_of
 from holdall.optim import columns
 from holdall.optim.step import Step
@@ -64,9 +63,7 @@ def _update(step: Step) -> Update:
 
 def _turns(updates: list[Update]) -> list[list[Update]]:
     """Where parameters share memory, they take turns: threads must not write one row at once."""
-    extents = sorted((each.table.data_ptr(), each.table.nbytes) for each in updates)
-    apart = all(start + size <= following for (start, size), (following, _) in pairwise(extents))
-    return [updates] if apart else [[each] for each in updates]
+    return [[each] for each in updates] if overlap([each.table for each in updates]) else [updates]
 
 
 def _rows(gradient: Tensor, limit: float | None, name: str | None) -> RowGradient:

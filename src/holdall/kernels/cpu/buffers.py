@@ -15,7 +15,7 @@ from holdall.kernels.cpu.matrix import CACHE_LINE
 
 POOLED = range(2**18, 2**28)  # bytes: the allocator does well below this, and above it too much would lie idle
 
-_idle: deque[NDArray[np.uint8]] = deque(maxlen=16)  # the most recently released is last
+_idle: deque[NDArray[np.uint8]] = deque(maxlen=32)  # the most recently released is last
 
 
 def borrow(size: int) -> NDArray[np.uint8]:

@@ -1,0 +1,1 @@
+"""Kernels for the dense side of a training step: layers, the dot interaction, and the optimizer."""

@@ -1,0 +1,105 @@
+"""The fused layers and dot interaction, against float64."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from holdall.models.dlrm import DotInteraction
+from holdall.models.layers import MLP
+from holdall.nn import fused
+
+
+def by_pairs(dense, sparse):
+    x = [dense, *sparse.unbind(1)]
+    return torch.column_stack([dense, *((a * b).sum(1) for i, a in enumerate(x) for b in x[i + 1 :])])
+
+
+def assert_agree(ours, exact, inputs, frozen=()):
+    inputs = [each.requires_grad_(place not in frozen) for place, each in enumerate(inputs)]
+    doubles = [each.detach().double().requires_grad_(each.requires_grad) for each in inputs]
+    out, expected = ours(*inputs), exact(*doubles)
+    gradient = torch.randn(out.shape[::-1]).T
+    out.backward(gradient)
+    expected.backward(gradient.double())
+    for found, wanted in [(out, expected), *((a.grad, b.grad) for a, b in zip(inputs, doubles, strict=True))]:
+        assert (found is None) == (wanted is None)
+        if wanted is not None:
+            torch.testing.assert_close(found.double(), wanted, rtol=0, atol=2e-6 * max(1, wanted.abs().max().item()))
+
+
+def parameters_for(*widths):
+    shapes = [shape for a, b in zip(widths, widths[1:], strict=False) for shape in ((b, a), (b,))]  # noqa: RUF007
+    return [torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes]
+
+
+@pytest.fixture(autouse=True)
+def _always_fused(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(fused, "FEWEST_PRODUCTS", 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "widths"), [(1, (1, 1)), (7, (13, 17, 3)), (101, (300, 130, 64, 1)), (530, (5, 257, 16))], ids=str
+)
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1)])
+def test_layers(rows, widths, frozen):
+    assert_agree(fused.Layers.apply, fused.layers, [torch.randn(widths[0], rows).T, *parameters_for(*widths)], frozen)
+
+
+@pytest.mark.parametrize(
+    ("samples", "others", "width"), [(1, 1, 3), (70, 26, 16), (3, 15, 3), (5, 16, 16), (2, 33, 70)]
+)
+def test_interaction(samples, others, width):
+    inputs = [torch.randn(samples, 2 * width)[:, ::2], torch.randn(samples, others, width)]
+    assert_agree(fused.DotInteraction.apply, by_pairs, inputs)
+
+
+def test_results_do_not_depend_on_the_threads(threads):
+    inputs, results = [each.requires_grad_() for each in (torch.randn(300, 300), *parameters_for(300, 160, 16))], []
+    for count in (1, 3):
+        threads(count)
+        out = fused.DotInteraction.apply(fused.Layers.apply(*inputs), inputs[0][:, :288].view(300, 18, 16))
+        results.append([out, *torch.autograd.grad(out.square().sum(), [inputs[0], *inputs[1::2]])])
+    assert all(map(torch.equal, *results))
+
+
+def test_a_nan_stays_in_its_sample():
+    x = torch.randn(9, 16).index_fill(0, torch.tensor(4), torch.nan).requires_grad_()
+    out = fused.DotInteraction.apply(fused.Layers.apply(x, *parameters_for(16, 16)), torch.randn(9, 5, 16))
+    out.backward(out.detach())
+    assert out.isnan().any(1).tolist() == x.grad.isnan().any(1).tolist() == [n == 4 for n in range(9)]
+
+
+def test_whatever_else_torch_can_do_with_these_modules():
+    mlp, interaction, x, sparse = MLP(4, [5, 3], None), DotInteraction(3, 3), torch.randn(6, 4), torch.randn(6, 2, 3)
+    assert mlp(x).grad_fn.name() == "LayersBackward"
+
+    def ours(x):
+        return interaction(mlp(x), sparse).square().sum()
+
+    def plain(x):
+        return by_pairs(mlp._mlp(x), sparse).square().sum()
+
+    functional = torch.autograd.functional
+    for transform in (
+        functional.hessian,
+        partial(functional.jacobian, vectorize=True),
+        lambda f, x: torch.func.grad(f)(x),
+    ):
+        torch.testing.assert_close(transform(ours, x), transform(plain, x))
+    with torch.autocast("cpu"):
+        assert interaction(mlp(x), sparse).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        mlp(torch.randn(6, 5))
+
+
+def test_a_layer_that_is_hooked_or_replaced_is_called():
+    mlp, x = MLP(4, [5, 3], None), torch.randn(6, 4)
+    with mlp._mlp[1]._linear.register_forward_hook(lambda *given: torch.ones_like(given[2])):
+        assert mlp(x).eq(1).all()
+    mlp._mlp[0]._linear = nn.Linear(4, 5, bias=False)
+    assert torch.equal(mlp(x), mlp._mlp(x))
+    mlp._mlp[0] = nn.Identity()
+    assert mlp(torch.randn(6, 5)).shape == (6, 3)
