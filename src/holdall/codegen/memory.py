@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice, starmap
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -83,8 +86,9 @@ class Pointer:
         handle = self.k.ir.load_atomic(self.ir, "acquire", self.element.size, typ=llvm_type(self.element))
         return Value(self.k, self.element, handle)
 
-    def prefetch(self, *, level: int = 1) -> None:
-        """Ask for this cache line in the given level of cache. Any address is safe: a prefetch never faults."""
+    def prefetch(self, *, far: bool = False) -> None:
+        """Ask for this cache line, perhaps as one of many from `far` away. Any address is safe: it never faults."""
+        level = self.k.target.fetch_level if far else 1
         hints = (0, 4 - level, 1)  # for reading, locality, data rather than code
         self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.ir, *map(llvm_type(i32), hints))
 
@@ -111,6 +115,7 @@ class Record:
 
     new: ClassVar[Any]
     itemsize: ClassVar[int]
+    dtype: ClassVar[np.dtype[Any]]
     _fields: ClassVar[dict[str, Field]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -118,7 +123,7 @@ class Record:
         members = [(name, field.c_type) for name, field in cls._fields.items()]
         # With no slots for other attributes, a misspelt field is an error.
         cls.new = type(cls.__name__, (ctypes.Structure,), {"_fields_": members, "__slots__": ()})
-        cls.itemsize = ctypes.sizeof(cls.new)
+        cls.itemsize, cls.dtype = ctypes.sizeof(cls.new), np.dtype(cls.new)
         for name, field in cls._fields.items():
             field.offset = getattr(cls.new, name).offset
 
@@ -126,6 +131,12 @@ class Record:
     def array(cls, structures: Sequence[Any]) -> Any:
         """Copies of the structures, side by side. Keep the result for as long as a kernel has its address."""
         return (cls.new * len(structures))(*structures)
+
+    @classmethod
+    def array_of(cls, rows: Sequence[Sequence[float]]) -> Any:
+        """Likewise, in a fifth of the time, from equally many leading fields of each, with inline records spelt out."""
+        pack = _layout(cls.new, len(rows[0]) if rows else 0).pack
+        return (cls.new * len(rows)).from_buffer_copy(b"".join(starmap(pack, rows)))
 
     def __init__(self, k: Builder, handle: Any) -> None:
         self.k, self.ir = k, handle
@@ -142,6 +153,21 @@ class Record:
         for name, value in fields.items():
             self._fields[name].__set__(self, value)  # type: ignore[attr-defined]
         return self
+
+
+@cache
+def _layout(structure: Any, fields: int) -> struct.Struct:
+    """Of that many numbers at the start of the structure, and zeros for the rest."""
+
+    def numbers(within: Any, start: int) -> Iterator[tuple[int, str]]:
+        for name, kind in within._fields_:
+            offset = start + getattr(within, name).offset
+            yield from numbers(kind, offset) if issubclass(kind, ctypes.Structure) else [(offset, kind._type_)]
+
+    format = ""
+    for offset, code in [*islice(numbers(structure, 0), fields), (ctypes.sizeof(structure), "")]:
+        format += "x" * (offset - struct.calcsize(format)) + code
+    return struct.Struct(format)
 
 
 R = TypeVar("R", bound=Record)

@@ -53,6 +53,11 @@ class Target(NamedTuple):
         return 32 if self.is_arm or self.has("avx512f") else 16
 
     @property
+    def fetch_level(self) -> int:
+        """The cache to prefetch from memory into: the nearest that can wait on many lines at once."""
+        return 1 if self.cpu == "znver5" else 2
+
+    @property
     def converts_half(self) -> bool:
         return self.is_arm or self.has("f16c")
 

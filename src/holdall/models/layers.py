@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.types import Device
 
 from holdall.errors import InputError
@@ -37,7 +38,7 @@ class MLP(nn.Module):
 
     def _own_parameters(self) -> list[Tensor]:
         """None if a layer has been replaced, wrapped or hooked, since it must then be called."""
-        if _GLOBAL_HOOKS() or not _is_just(self._mlp, nn.Sequential):
+        if _has_any_global_hook() or not _is_just(self._mlp, nn.Sequential):
             return []
         parameters = []
         for layer in self._mlp:
@@ -46,9 +47,6 @@ class MLP(nn.Module):
                 return []
             parameters += [linear.weight, linear.bias]
         return parameters
-
-
-_GLOBAL_HOOKS = torch.nn.modules.module._has_any_global_hook
 
 
 def _is_just(module: Any, kind: type[nn.Module]) -> bool:

@@ -22,10 +22,15 @@ _requires_grad = attrgetter("requires_grad")
 
 def lookup(recipe: str, keys: Sequence[str], tables: Iterable[Table], batch: Batch) -> tuple[Tensor, Tensor | None]:
     """The output that `plan` describes, and how many ids each feature skipped (None can stand for none)."""
+    ids, offsets, sample_weights, bags_per_key = batch
+    plan = None if is_watched() else plan_for(recipe, tuple(keys))
+    if plan and plan.encore and sample_weights is None and bags_per_key is None and _needs_no_derivative(plan):
+        if (pooled := plan.encore(tables, ids, offsets)) is not None:
+            return pooled, None
+        plan.encore = None
     weights = weights_of(tables)
-    if is_watched() or weights[0].is_meta:
+    if not plan or weights[0].is_meta:
         return operators.call(recipe, keys, weights, [anchor_of(table) for table in tables], batch)
-    plan, sample_weights = plan_for(recipe, tuple(keys)), batch.sample_weights
     trains = torch.is_grad_enabled() and any(
         map(_requires_grad, [*weights, *(() if sample_weights is None else [sample_weights])])
     )
@@ -34,6 +39,10 @@ def lookup(recipe: str, keys: Sequence[str], tables: Iterable[Table], batch: Bat
         return _Lookup.apply(plan, batch, sample_weights, *weights)  # type: ignore[no-any-return, no-untyped-call]
     pooled, _, skipped = backend(weights[0].device).forward(plan, weights, batch)
     return pooled, skipped
+
+
+def _needs_no_derivative(plan: Plan) -> bool:
+    return (not torch.is_grad_enabled() or plan.is_quantized) and forward_ad._current_level < 0
 
 
 class _Lookup(torch.autograd.Function):

@@ -9,7 +9,7 @@ A batch is `ids`, cut into bags by `offsets`, with the bags of each key together
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, count
 from typing import Literal, NamedTuple
@@ -100,6 +100,9 @@ class Place(NamedTuple):
 class Plan:
     """A recipe matched, by name, to the keys of a batch."""
 
+    # A back end's quicker way from modules, ids and offsets to an output like its last. It may decline, with None.
+    encore: Callable[[Iterable[object], Tensor, Tensor], Tensor | None] | None = None
+
     def __init__(self, recipe: str, keys: tuple[str, ...]) -> None:
         self.recipe, self.keys = Recipe.parse(recipe), keys
         self.features = self.recipe.features
@@ -115,6 +118,7 @@ class Plan:
         earlier = [count() for _ in keys]
         self.readers = [next(earlier[key]) for key in self.key_numbers]  # how many earlier features read the same key
         self._quantized = {number: FORMATS[name] for number, name in enumerate(self.recipe.formats) if name}
+        self.is_quantized = len(self._quantized) == len(self.recipe.tables)
         self.maps_ids = any(feature.is_mapped for feature in self.features)
         self.pools_maximum = any(feature.pooling == "max" for feature in self.features)
 

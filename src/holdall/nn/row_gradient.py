@@ -173,10 +173,11 @@ def table_gradients(
     widths = [shapes[feature.table][1] for feature in plan.features]
     places, rest = plan.places(widths, bags_per_key, samples=len(gradient)), (scale, gcd(*widths), errors)
     shares: list[list[Share]] = [[] for _ in shapes]
+    row_stride = kept.shape[-1]
     for feature, key, (first_bag, bags, at, out_stride) in zip(plan.features, plan.key_numbers, places, strict=True):
         read = first_bag, bags, ids_per_key[key], feature.padding, feature.pooling == "mean"
-        stride = out_stride if bags_per_key is not None else kept.shape[1]
-        share = Share(ids, offsets, sample_weights, *read, kept, at, stride, *rest)
+        stride = row_stride if bags_per_key is None else out_stride
+        share = Share._make((ids, offsets, sample_weights, *read, kept, at, stride, *rest))
         if winners is not None:
             width = shapes[feature.table][1]
             share = _to_winners(share, width, winners.view(-1)[at:].as_strided((bags, width), (out_stride, 1)))

@@ -119,8 +119,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         table_rule = Rule(rule.formula, rule.switches | {"max_norm"}) if group["max_norm"] else rule
         shared: dict[tuple[bool, int], Settings] = {}
         for parameter in group["params"]:
-            gradient, table = parameter.grad, table_name(parameter)
-            if gradient is None or (table is None and tables_only):
+            if (gradient := parameter.grad) is None or ((table := table_name(parameter)) is None and tables_only):
                 continue
             if table is None and not parameter.is_floating_point():
                 raise InputError(f"cannot train a parameter of {parameter.dtype}")
@@ -234,19 +233,20 @@ def _require_in_range(name: str, value: Any) -> float:
 
 
 def _state_tensor(parameter: Tensor, table: str | None, state: Group, variable: StateVariable, group: Group) -> Tensor:
-    shape = parameter.shape[:1] if table is not None and variable.old.extent == Extent.ROW else parameter.shape
-    dtype, device = _state_dtype(parameter), parameter.device
+    shape, dtype, device = parameter.shape, _state_dtype(parameter), parameter.device
+    if table is not None and variable.old.extent is Extent.ROW:
+        shape = shape[:1]
     tensor: Tensor | None = state.get(variable.name)
     if tensor is None:
         tensor = state[variable.name] = new_state(shape, parameter, group.get("initial_accumulator_value", 0))
-    elif (tensor.shape, tensor.dtype) == (shape, dtype) and tensor.device != device and not tensor.is_meta:
-        tensor = state[variable.name] = _copied_state(tensor, parameter)  # the model has moved
-    elif (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
+    elif tensor.shape != shape or tensor.dtype is not dtype or (tensor.is_meta and not parameter.is_meta):
         raise InputError(
             f"the state {variable.name!r} of {'a parameter' if table is None else f'table {table!r}'} is "
             f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}, "
             f"but this optimizer needs {dtype} {tuple(shape)} on {device}"
         )
+    elif tensor.device != device:
+        tensor = state[variable.name] = _copied_state(tensor, parameter)  # the model has moved
     return tensor
 
 

@@ -54,8 +54,8 @@ def move_blocks(k: Builder, spec: Spec, job: Move) -> None:
                     with k.loop(begin, end, step) as column:
                         span = Span(column, step)
                         if step > 1:
-                            (packed.address + column + TASK_ROWS * width).prefetch(level=2)
-                            (placed.address + column + TASK_ROWS * stride).prefetch(level=2)
+                            (packed.address + column + TASK_ROWS * width).prefetch(far=True)
+                            (placed.address + column + TASK_ROWS * stride).prefetch(far=True)
                         if not spec.fills_matrix:
                             packed[span] = placed[span]
                             continue

@@ -8,10 +8,12 @@ A chain's order depends on the batch alone, so neither the parts nor the threads
 """
 
 import ctypes
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -30,8 +32,9 @@ from holdall.codegen import (
     generated,
     i32,
     i64,
+    u8,
     u64,
-)  # fmt: skip
+)
 from holdall.errors import CHANGED_OFFSETS, InputError
 from holdall.kernels.cpu.bags import Batch, Ids, Offsets, reciprocal
 from holdall.kernels.cpu.buffers import borrow
@@ -79,8 +82,6 @@ class Table(Record):
     source_count = Number(i64)
     parts = Number(i64)
     first_part = Number(i64)
-    routine = AddressOf()  # called with (`argument`, a workspace, the count of chains in it, the part)
-    argument = AddressOf()
 
 
 class Work(Job):
@@ -91,11 +92,13 @@ class Work(Job):
     bounds = AddressOf(i64)  # for each chunk, where its entries of each part start, and where the last one stops
     sizes = AddressOf(i64)  # at least the count of ids in each part
     workspaces = ArrayOf(Workspace)
+    routines = AddressOf(i64)  # one a table, called with (its argument, a workspace, its count of chains, the part)
+    arguments = AddressOf()
+    argument_size = Number(i64)
 
 
-_BOUNDS_GAP = (
-    1 + CACHE_LINE // i64.size
-)  # beyond one a part: threads count in their chunks' bounds, so keep those apart
+# Bounds beyond one a part: threads count in their chunks' bounds, so those are kept apart.
+_BOUNDS_GAP = 1 + CACHE_LINE // i64.size
 
 
 class _Reader:
@@ -171,7 +174,8 @@ def _part_of(row: Value, parts: Value) -> Value:
 @generated
 def gather(k: Builder, spec: None, job: Work) -> None:
     tasks, entries, workspace = Tasks(k, job), job.entries, job.workspaces[job.worker()]
-    with k.each(job.tables, job.table_count) as table:
+    with k.loop(job.table_count) as number:
+        table, argument = job.tables[number], job.arguments + number * job.argument_size
         with tasks.claim(table.parts) as part:
             chains = ChainBuilder(k, workspace, job.sizes[table.first_part + part])
             with k.each(job.sources + table.first_source, table.source_count) as source:
@@ -185,67 +189,60 @@ def gather(k: Builder, spec: None, job: Work) -> None:
                         chains.add(entry.row).assign(
                             gradient=gradient + entry.bag.to(i64) * stride, factor=entry.factor
                         )
-            k.call(table.routine, table.argument, workspace, chains.count, part)
+            k.call(k.pointer(job.routines[number], u8), argument, workspace, chains.count, part)
 
 
-class Gradient(NamedTuple):
-    """One table's gradient, as `Source` structures."""
-
-    rows: int
-    width: int
-    sources: Sequence[Any]
+_id_count = itemgetter(len(Batch.dtype) + 2)  # of a source that is given as numbers
 
 
 class Grouping:
     """The gradients of some tables, checked and cut into parts. Nothing outside it is written until `run`.
 
+    Each table is its count of rows and its sources, as the numbers that `Source` starts with.
     The parts suit the `threads`, unless a result depends on them: then give a fixed count to `cut_for`.
     """
 
-    def __init__(self, gradients: Sequence[Gradient], threads: int, cut_for: int | None = None) -> None:
-        sources = [source for gradient in gradients for source in gradient.sources]
-        counts = [sum([source.id_count for source in gradient.sources]) for gradient in gradients]
-        if max(counts + [source.bags for source in sources]) >= 2**31:
+    def __init__(
+        self, tables: Sequence[tuple[int, Sequence[Sequence[Any]]]], widest: int, threads: int, cut_for: int | None
+    ) -> None:
+        self._sources = Source.array_of([source for _, own in tables for source in own])
+        sources = np.frombuffer(self._sources, Source.dtype)
+        counts = [sum(map(_id_count, own)) for _, own in tables]
+        if max(sources["bags"].tolist() + counts) >= 2**31:
             raise InputError("one step takes fewer than 2^31 ids of a table: call step() more often")
-        if any(source.id_count < 0 for source in sources):
+        if min(sources["id_count"].tolist(), default=0) < 0:
             raise InputError(CHANGED_OFFSETS)
-        self._threads = threads if sum(counts) >= SERIAL_IDS else 1
+        self._threads, self._widest = threads if sum(counts) >= SERIAL_IDS else 1, widest
         part_ids = min(max(sum(counts) // (PARTS_A_THREAD * (cut_for or threads)), PART_IDS[0]), PART_IDS[1])
-        self.parts = [min(count // part_ids or 1, MOST_PARTS) for count in counts]
+        self.parts = [min(count // part_ids, MOST_PARTS) if count > part_ids else 1 for count in counts]
 
-        tables = (Table.new * len(gradients))()
-        first_source = first_part = entries = bounds = 0
-        for number, ((rows, _, own), parts) in enumerate(zip(gradients, self.parts, strict=True)):
-            tables[number] = rows, first_source, len(own), parts, first_part
-            first_source, first_part = first_source + len(own), first_part + parts
-            for source in own if parts > 1 else ():
+        records, first_source, first_part, entries, bounds = [], 0, 0, 0, 0
+        for (rows, own), parts in zip(tables, self.parts, strict=True):
+            records.append((rows, first_source, len(own), parts, first_part))
+            for source in self._sources[first_source : first_source + len(own)] if parts > 1 else ():
                 source.chunks = min((source.id_count + source.bags) // CHUNK_IDS + 1, source.bags)
                 source.first_entry, source.first_bound = entries, bounds
                 entries, bounds = entries + source.id_count, bounds + source.chunks * (parts + _BOUNDS_GAP)
+            first_source, first_part = first_source + len(own), first_part + parts
 
-        self._tables, self._sources = tables, Source.array(sources)
-        self._entries, self._bounds = borrow(entries * Entry.itemsize), borrow(bounds * i64.size)
-        self._sizes = np.zeros(first_part, np.int64)
-        self._widest = max([gradient.width for gradient in gradients])
-        self._job = Work.new(
-            tables=ctypes.addressof(tables),
-            table_count=len(tables),
-            sources=ctypes.addressof(self._sources),
-            entries=self._entries.ctypes.data,
-            bounds=self._bounds.ctypes.data,
-            sizes=self._sizes.ctypes.data,
-        )
-        scatter.compiled(None).launch(Work.new.from_buffer_copy(self._job), self._threads)
-        if any(source.batch.bad_offsets for source in self._sources):
+        self._tables, self._sizes = Table.array_of(records), (ctypes.c_int64 * first_part)()
+        self._job = job = Work.new(table_count=len(tables))
+        job.tables, job.sources, job.sizes = map(ctypes.addressof, (self._tables, self._sources, self._sizes))
+        if bounds:
+            self._dealt = borrow(entries * Entry.itemsize), borrow(bounds * i64.size)
+            job.entries, job.bounds = (each.ctypes.data for each in self._dealt)
+        scatter.compiled(None).launch(Work.new.from_buffer_copy(job), self._threads)
+        if any(sources["batch"]["bad_offsets"].tolist()):
             raise InputError(CHANGED_OFFSETS)
 
-    def run(self, routines: Sequence[tuple[Compiled, Any]]) -> None:
-        """Pass each table's chains to its routine, along with a structure of the routine's own kind. Call it once."""
-        for table, (routine, argument) in zip(self._tables, routines, strict=True):
-            table.routine, table.argument = routine.address, ctypes.addressof(argument)
-        *starts, size = accumulate(workspace_sizes(int(self._sizes.max()), self._widest), initial=0)
+    def run(self, routines: Sequence[Compiled], arguments: Any) -> None:
+        """Pass each table's chains to its routine, along with its structure in the array `arguments`. Call it once."""
+        *starts, size = accumulate(workspace_sizes(max(self._sizes[:]), self._widest), initial=0)
         memory = borrow(self._threads * size)
-        bases = range(memory.ctypes.data, memory.ctypes.data + memory.size, size)
-        workspaces = Workspace.array([Workspace.new(*[base + start for start in starts]) for base in bases])
-        self._job.workspaces = ctypes.addressof(workspaces)
-        gather.compiled(None).launch(self._job, self._threads)
+        bases = range(first := memory.ctypes.data, first + memory.size, size)
+        workspaces = Workspace.array_of([[base + start for start in starts] for base in bases])
+        addresses = array("Q", [routine.address for routine in routines])
+        job = self._job
+        job.workspaces, job.routines = ctypes.addressof(workspaces), addresses.buffer_info()[0]
+        job.arguments, job.argument_size = ctypes.addressof(arguments), ctypes.sizeof(arguments) // len(addresses)
+        gather.compiled(None).launch(job, self._threads)

@@ -24,7 +24,7 @@ def lines(width: int, format: RowFormat = FP32) -> int:
 
 def rows_ahead(lines_a_row: int) -> int:
     """How far ahead to prefetch."""
-    return max(2, min(48, LINES_AHEAD // lines_a_row))
+    return max(2, min(96, LINES_AHEAD // lines_a_row))
 
 
 class Span(NamedTuple):
@@ -141,16 +141,15 @@ class ScaledRow(Row):
             _prefetch(self.address, size, may_straddle=True)
         else:  # every tile needs the end of the row
             _prefetch(self._code(tile.start), self.format.code_bytes(tile.width), may_straddle=True)
-            (self.address + (size - 1)).prefetch(level=2)
+            (self.address + (size - 1)).prefetch(far=True)
 
     def _after_codes(self) -> Pointer:
         return (self.address + self.format.code_bytes(self.width)).view(self.scaling.stored)
 
 
 def _prefetch(first: Pointer, size: int, *, may_straddle: bool) -> None:
-    """Into L2, which can wait on several times as many lines at once as L1."""
     for byte in [*range(0, size, CACHE_LINE), *([size - 1] if may_straddle else [])]:
-        (first.view(u8) + byte).prefetch(level=2)
+        (first.view(u8) + byte).prefetch(far=True)
 
 
 class Matrix:

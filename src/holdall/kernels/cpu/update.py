@@ -47,7 +47,7 @@ def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, co
         for matrix in [weights, *(matrix for _, matrix in per_element)]:
             matrix.prefetch(row_at, ahead, rows.first_tile)
         for _, address in per_row:
-            (address + row_at(ahead)).prefetch(level=2)
+            (address + row_at(ahead)).prefetch(far=True)
 
         row = rows.sum_gradient(number, into=rows.scratch)
         known = constants | {variable.old: address[row] for variable, address in per_row}

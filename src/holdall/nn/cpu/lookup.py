@@ -13,6 +13,7 @@ from holdall.kernels.cpu import lookup
 from holdall.kernels.cpu.matrix import lines
 from holdall.kernels.rows import FP32
 from holdall.nn.cpu import faults
+from holdall.nn.cpu.encore import Encore
 from holdall.nn.cpu.fingerprint import fingerprint
 from holdall.nn.cpu.memory import empty
 from holdall.nn.plan import Batch, Plan
@@ -30,6 +31,7 @@ def forward(plan: Plan, tables: list[Tensor], batch: Batch) -> tuple[Tensor, Ten
             raise InputError("max pooling takes fewer than 2^31 ids at once: use smaller batches")
         winners = empty(out.shape, torch.int32)
     if launch.run(batch, out, winners):
+        launch.offer_encore(batch)
         return out, winners, None
     if not plan.recipe.skip_bad_ids:
         faults.raise_for_ids(plan, tables, batch)
@@ -67,16 +69,18 @@ def _prepare(plan: Plan, tables: list[Tensor], batch: Batch, *, gradient: bool) 
     if not (launch := _launches.get(key)):
         if len(_launches) >= _MOST_LAUNCHES:
             _launches.clear()
-        launch = _launches[key] = _Launch(plan, tables, inputs, gradient)
+        launch = _launches[key] = _Launch(plan, tables, inputs, gradient, key[3])
     return launch, batch
 
 
 class _Launch:
     """The kernels for one plan, its tables where they now are, and one kind of batch. It holds no tensor."""
 
-    def __init__(self, plan: Plan, tables: list[Tensor], inputs: list[Tensor], gradient: bool) -> None:
+    def __init__(self, plan: Plan, tables: list[Tensor], inputs: list[Tensor], gradient: bool, facts: object) -> None:
         self.widths, self.output_dtype = plan.widths(tables), plan.output_dtype(tables)
         self._plan = plan
+        self._encore: Encore | None = None
+        self._facts = facts if isinstance(facts, bytes) and len(inputs) == 2 and not plan.pools_maximum else None
         ids, offsets = INDEX_TYPES[inputs[0].dtype], INDEX_TYPES[inputs[1].dtype]
         out = FP32 if gradient else ROW_FORMATS[self.output_dtype]
         features, formats = [], plan.formats(tables)
@@ -98,6 +102,14 @@ class _Launch:
         self._kernel, self._unplaced = lookup.each_feature.compiled(offsets), features
         self._even_features = self._placed(None)
         self._lines_an_id = sum(feature.lines for feature in features) / len(plan.keys)
+
+    def offer_encore(self, batch: Batch) -> None:
+        most = int(lookup.SERIAL_LINES / self._lines_an_id)
+        if self._facts and batch.bags_per_key is None and batch.ids.numel() + batch.offsets.numel() <= most:
+            if not self._encore:
+                row, keys = empty([sum(self.widths)], self.output_dtype), len(self._plan.keys)
+                self._encore = Encore(self._kernel, self._even_features, self._facts, keys, row, most)
+            self._plan.encore = self._encore
 
     def _placed(self, bags_per_key: Sequence[int] | None) -> Any:
         features = lookup.Feature.array(self._unplaced)
