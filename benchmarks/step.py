@@ -6,6 +6,7 @@ and its layers have the faster of torch's fused and foreach optimizers.
 
 import argparse
 import copy
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from benchmarks.workloads import ROTATION
 
 # The multiply-adds of a sample's three passes through the layers; the first layer's input needs no gradient.
 _SIZES = [(DENSE, *BOTTOM), (WIDTH + len(KEYS) * (len(KEYS) + 1) // 2, *TOP)]
-PRODUCTS = 3 * sum(a * b for sizes in _SIZES for a, b in zip(sizes, sizes[1:], strict=False)) - DENSE * BOTTOM[0]  # noqa: RUF007
+PRODUCTS = 3 * sum(a * b for sizes in _SIZES for a, b in pairwise(sizes)) - DENSE * BOTTOM[0]
 
 
 def stepper(model, optimizer, arguments):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from holdall.models.dlrm import DotInteraction
-from holdall.models.layers import MLP
+from holdall.models.layers import MLP, OverArch
 from holdall.nn import fused
 
 
@@ -34,6 +34,10 @@ def parameters_for(*widths):
     return [torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes]
 
 
+def layers(last_relu, x, *parameters):
+    return fused.Layers.apply(fused.widths_of(x, parameters), last_relu, x, *parameters)
+
+
 @pytest.fixture(autouse=True)
 def _always_fused(monkeypatch):
     torch.manual_seed(0)
@@ -43,9 +47,17 @@ def _always_fused(monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "widths"), [(1, (1, 1)), (7, (13, 17, 3)), (101, (300, 130, 64, 1)), (530, (5, 257, 16))], ids=str
 )
-@pytest.mark.parametrize("frozen", [(), (0,), (0, 1)])
-def test_layers(rows, widths, frozen):
-    assert_agree(fused.Layers.apply, fused.layers, [torch.randn(widths[0], rows).T, *parameters_for(*widths)], frozen)
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1), (2,)])
+@pytest.mark.parametrize("last_relu", [False, True])
+def test_layers(rows, widths, frozen, last_relu):
+    inputs = [torch.randn(widths[0], rows).T, *parameters_for(*widths)]
+    assert_agree(partial(layers, last_relu), partial(fused.layers, last_relu), inputs, frozen)
+
+
+def test_layers_under_one_that_is_frozen_whole():
+    inputs = [torch.randn(40, 9), *parameters_for(9, 20, 30, 4)]
+    for frozen in [(0, 1, 2), (3, 4), (0, 1, 2, 3, 4)]:
+        assert_agree(partial(layers, True), partial(fused.layers, True), [x.detach() for x in inputs], frozen)
 
 
 @pytest.mark.parametrize(
@@ -60,14 +72,14 @@ def test_results_do_not_depend_on_the_threads(threads):
     inputs, results = [each.requires_grad_() for each in (torch.randn(300, 300), *parameters_for(300, 160, 16))], []
     for count in (1, 3):
         threads(count)
-        out = fused.DotInteraction.apply(fused.Layers.apply(*inputs), inputs[0][:, :288].view(300, 18, 16))
-        results.append([out, *torch.autograd.grad(out.square().sum(), [inputs[0], *inputs[1::2]])])
+        out = fused.DotInteraction.apply(layers(True, *inputs), inputs[0][:, :288].view(300, 18, 16))
+        results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
     assert all(map(torch.equal, *results))
 
 
 def test_a_nan_stays_in_its_sample():
     x = torch.randn(9, 16).index_fill(0, torch.tensor(4), torch.nan).requires_grad_()
-    out = fused.DotInteraction.apply(fused.Layers.apply(x, *parameters_for(16, 16)), torch.randn(9, 5, 16))
+    out = fused.DotInteraction.apply(layers(True, x, *parameters_for(16, 16)), torch.randn(9, 5, 16))
     out.backward(out.detach())
     assert out.isnan().any(1).tolist() == x.grad.isnan().any(1).tolist() == [n == 4 for n in range(9)]
 
@@ -103,3 +115,13 @@ def test_a_layer_that_is_hooked_or_replaced_is_called():
     assert torch.equal(mlp(x), mlp._mlp(x))
     mlp._mlp[0] = nn.Identity()
     assert mlp(torch.randn(6, 5)).shape == (6, 3)
+
+
+@pytest.mark.parametrize("name", ["model", "model.0", "model.0._mlp", "model.0._mlp.0", "model.1"])
+def test_a_hook_anywhere_in_the_top_is_called(name):
+    top, x, seen = OverArch(4, [5, 1], None), torch.randn(6, 4), []
+    whole = top(x)
+    assert whole.grad_fn.name() == "LayersBackward"
+    top.get_submodule(name).register_forward_hook(lambda *_: seen.append(name))
+    torch.testing.assert_close(top(x), whole)
+    assert seen == [name]

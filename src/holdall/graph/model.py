@@ -3,7 +3,6 @@
 import ctypes
 import math
 import os
-import sys
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -23,14 +22,12 @@ from holdall.graph.program import Program, run_graph
 from holdall.graph.signature import Fixed, Signature, indices_in
 from holdall.graph.sizes import Polynomial, evaluator
 from holdall.graph.sizing import Sizing
-from holdall.kernels.cpu.inference.team import STAGE_CYCLES, Run
+from holdall.kernels.cpu.inference.team import IDLE, STAGE_CYCLES, Run
 from holdall.kernels.terms import DType
 
 _MOST_PLANS = 1024
 _LARGEST = 2**44  # of any size, so that the kernels' arithmetic cannot overflow
 _LARGE_ARENA = 2**26  # bytes: past this, an arena is kept only for as long as the calls need much of it
-_YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-_IDLE = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 _running = deque[None]()  # one item for each call in flight, in any model
 if hasattr(os, "register_at_fork"):
@@ -164,7 +161,7 @@ class Model:
         arena = np.empty(size + size // 8, np.uint8)
         arguments = _numbers([0] * len(self._graph.inputs + self._graph.outputs))
         places = {"arguments": ctypes.addressof(arguments), "constants": ctypes.addressof(self._constants)}
-        return _Frame(Run.new(**places, arena=arena.ctypes.data, idle=_IDLE), arguments, arena, len(arena))
+        return _Frame(Run.new(**places, arena=arena.ctypes.data, idle=IDLE), arguments, arena, len(arena))
 
     def _seconds_by_node(self, inputs: Sequence[Any]) -> Counter[Node]:
         """Of one call, on one thread. Each step's time includes a microsecond or so of the clock's own."""

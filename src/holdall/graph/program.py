@@ -10,7 +10,7 @@ from holdall.graph.arena import plan_arena
 from holdall.graph.layout import Buffer, Layout
 from holdall.graph.lowering import Lowering, Step
 from holdall.graph.sizes import Polynomial, Size, evaluate
-from holdall.kernels.cpu.inference.team import Run, Worker, begin_step
+from holdall.kernels.cpu.inference.team import Run, begin_step, join
 from holdall.kernels.cpu.inference.views import View, stored_as
 from holdall.kernels.cpu.matrix import CACHE_LINE
 
@@ -65,12 +65,7 @@ def run_graph(k: Builder, program: Program, run: Run) -> None:
         first = address(leaf.buffer).view(stored_as(leaf.dtype)) + value(leaf.offset)
         return View(first, leaf.dtype, (*map(value, leaf.shape),), (*map(value, leaf.strides),))
 
-    worker = k.local(Worker)
-    worker.runs = run.onward()
-    worker.assign(threads=run.threads, observer=run.observer, passed=0)
-    worker.scratch = in_arena(program.arena_bytes(sizes, run.worker()))
-    worker.take_ticket()
-    stage = None
+    worker, stage = join(k, run, lambda number: in_arena(program.arena_bytes(sizes, number))), None
     for number, step in enumerate(program.steps):
         begin_step(k, worker, k.constant(number, i64), step.stage != stage)
         step.kernel(k, worker, *replace_leaves(step.arguments, (Layout, Polynomial), native))

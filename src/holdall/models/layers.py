@@ -32,26 +32,29 @@ class MLP(nn.Module):
         self._mlp = nn.Sequential(*(Perceptron(*shape, device) for shape in pairwise([inputs, *sizes])))
 
     def forward(self, x: Tensor) -> Tensor:
-        if not is_watched() and (parameters := self._own_parameters()) and fused.suits_layers(x, parameters):
-            return fused.Layers.apply(x, *parameters)  # type: ignore[no-any-return, no-untyped-call]
-        return self._mlp(x)  # type: ignore[no-any-return]
+        out = None if is_watched() else _fused(x, self._linears(), last_relu=True)
+        return self._mlp(x) if out is None else out  # type: ignore[no-any-return]
 
-    def _own_parameters(self) -> list[Tensor]:
-        """None if a layer has been replaced, wrapped or hooked, since it must then be called."""
-        if _has_any_global_hook() or not _is_just(self._mlp, nn.Sequential):
-            return []
-        parameters = []
-        for layer in self._mlp:
-            linear: Any = layer._modules.get("_linear")
-            if not (_is_just(layer, Perceptron) and _is_just(linear, nn.Linear)):
-                return []
-            parameters += [linear.weight, linear.bias]
-        return parameters
+    def _linears(self) -> list[Any]:
+        """None stands for a layer that must be called."""
+        if not _is_just(layers := self._mlp, nn.Sequential):
+            return [None]
+        return [layer._modules.get("_linear") if _is_just(layer, Perceptron) else None for layer in layers]
+
+
+def _fused(x: Tensor, linears: Sequence[Any], *, last_relu: bool) -> Tensor | None:
+    """None if the kernels do not suit, or if a module has been replaced, wrapped or hooked, and so must be called."""
+    if not linears or _has_any_global_hook() or not all([_is_just(each, nn.Linear) for each in linears]):
+        return None
+    parameters = [each._parameters.get(name) for each in linears for name in ("weight", "bias")]
+    widths = fused.widths_of(x, parameters)
+    return widths and fused.Layers.apply(widths, last_relu, x, *parameters)  # type: ignore[no-untyped-call, return-value]
 
 
 def _is_just(module: Any, kind: type[nn.Module]) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not hooked and "forward" not in vars(module) and module._compiled_call_impl is None
+    if type(module) is not kind or "forward" in vars(module) or module._compiled_call_impl is not None:
+        return False
+    return not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
 class SparseArch(nn.Module):
@@ -100,7 +103,11 @@ class OverArch(nn.Module):
         )
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.model(features)  # type: ignore[no-any-return]
+        model: Any = self.model
+        out = None
+        if not is_watched() and _is_just(model, nn.Sequential) and len(model) == 2 and _is_just(model[0], MLP):
+            out = _fused(features, [*model[0]._linears(), model[1]], last_relu=False)
+        return model(features) if out is None else out  # type: ignore[no-any-return]
 
 
 def stack_fields(dense: Tensor, sparse: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ formulas in torch's operators, which is also what tracers see.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import compress
+from operator import or_
 from typing import Any
 
 import torch
@@ -50,60 +51,54 @@ def may_fuse(*tensors: Tensor) -> bool:
     )
 
 
-def layers(x: Tensor, *parameters: Tensor) -> Tensor:
-    """x ← relu(x · weightᵀ + bias), for each weight and bias in turn."""
-    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        x = torch.relu(F.linear(x, weight, bias))
-    return x
+def layers(last_relu: bool, x: Tensor, *parameters: Tensor) -> Tensor:
+    """x ← x · weightᵀ + bias for each weight and bias in turn, with a ReLU between them, and maybe after the last."""
+    for at in range(0, len(parameters), 2):
+        x = F.linear(torch.relu(x) if at else x, *parameters[at : at + 2])
+    return torch.relu(x) if last_relu else x
 
 
-def suits_layers(x: Tensor, parameters: Sequence[Tensor]) -> bool:
-    """Shapes that do not fit are left for torch to put into words."""
+def widths_of(x: Tensor, parameters: Sequence[Tensor]) -> tuple[int, ...] | None:
+    """Of the input and of each output, if the kernels suit. Shapes that do not fit are left for torch to word."""
     if x.dim() != 2 or not may_fuse(x, *parameters):
-        return False
-    products, width = 0, x.shape[1]
+        return None
+    (samples, *widths), products = x.shape, 0
     for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-        if weight.shape[1:] != (width,) or bias.shape != weight.shape[:1] or not weight.numel():
-            return False
-        products, width = products + weight.numel(), len(weight)
-    return len(x) * products >= FEWEST_PRODUCTS
+        if weight.shape != (*bias.shape, widths[-1]) or bias.dim() != 1:
+            return None
+        widths.append(bias.numel())
+        products += widths[-2] * widths[-1]
+    return (*widths,) if samples * products >= FEWEST_PRODUCTS else None
 
 
 class Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-        outputs, layer = [x.contiguous()], kernels().layer
-        for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-            outputs.append(layer(outputs[-1], weight.contiguous(), bias.contiguous()))
-        ctx.save_for_backward(x, *parameters, *outputs[1:])
-        return outputs[-1]
+    def forward(ctx: Any, widths: tuple[int, ...], last_relu: bool, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.sizes, ctx.last_relu = (x.shape[0], widths), last_relu
+        ctx.stack = kernels().Stack(*ctx.sizes)
+        hidden, out = ctx.stack.forward(x.contiguous(), [*map(Tensor.contiguous, parameters)], last_relu)
+        ctx.save_for_backward(hidden, out if last_relu else None, x, *parameters)
+        return out  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        wanted, saved, cpu = ctx.needs_input_grad, ctx.saved_tensors, kernels()
-        inputs, outputs = saved[: len(wanted)], [saved[0], *saved[len(wanted) :]]
-        if torch.is_grad_enabled() or not may_fuse(gradient, *saved) or not suits_layers(inputs[0], inputs[1:]):
-            return _by_operators(layers, inputs, wanted, gradient)
-        results: list[Tensor | None] = [None] * len(wanted)
-        gradient = torch.ops.aten.threshold_backward.default(gradient, outputs[-1], 0).contiguous()
-        for number in reversed(range(len(outputs) - 1)):
-            x, at = outputs[number].contiguous(), 1 + 2 * number
-            if x.shape != (len(gradient), inputs[at].shape[1]) or gradient.shape[1] != len(inputs[at]):
-                raise RuntimeError("a layer has changed its shape since the forward pass")
-            results[at] = cpu.weight_gradient(gradient, x) if wanted[at] else None
-            results[at + 1] = gradient.sum(0) if wanted[at + 1] else None
-            if not any(wanted[:at]):
-                return (*results,)
-            gradient = cpu.input_gradient(gradient, inputs[at].contiguous(), x if number else None)
-        return gradient, *results[1:]
+        (hidden, out, x, *parameters), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        # Hooks on saved tensors, or an assignment to `.data`, can have changed anything since.
+        same = (x.shape[0], widths_of(x, parameters)) == ctx.sizes and hidden.shape == (ctx.stack.hidden_size,)
+        if torch.is_grad_enabled() or not same or not are_plain(gradient, *([hidden] if hidden.numel() else [])):
+            return None, None, *_by_operators(partial(layers, ctx.last_relu), [x, *parameters], wanted, gradient)
+        if ctx.last_relu:
+            gradient = torch.ops.aten.threshold_backward.default(gradient, out, 0)
+        x, hidden, gradient, *parameters = map(Tensor.contiguous, (x, hidden, gradient, *parameters))
+        wanted = wanted[0], *map(or_, wanted[1::2], wanted[2::2])
+        return None, None, *ctx.stack.backward(x, parameters, hidden, gradient, wanted)
 
 
 def dot_interaction(dense: Tensor, sparse: Tensor, pairs: Tensor | None = None) -> Tensor:
     """The dense vector, then the dot product of each pair of fields i < j, row by row."""
     fields = torch.cat([dense[:, None], sparse.to(dense.dtype)], dim=1)
-    pairs = (
-        pairs if pairs is not None and fields.is_cpu else pair_places(fields.shape[1], fields.device)
-    )  # a copy would wait
+    if pairs is None or not fields.is_cpu:  # a copy to a GPU would wait
+        pairs = pair_places(fields.shape[1], fields.device)
     return torch.cat([dense, torch.bmm(fields, fields.transpose(1, 2)).flatten(1).index_select(1, pairs)], dim=1)
 
 

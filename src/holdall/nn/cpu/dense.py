@@ -5,51 +5,57 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from holdall.kernels.cpu.buffers import borrow
-from holdall.kernels.cpu.dense import pairs, product, step
-from holdall.kernels.cpu.inference.tiles import COLUMNS, TALLEST
+from holdall.kernels.cpu.dense import layers, pairs, step
+from holdall.kernels.cpu.inference.team import IDLE
 from holdall.kernels.rules import Rule
 from holdall.nn.cpu.memory import empty
 
 SERIAL_WORK = 500_000  # multiply-adds; below this, waking the other threads costs more than they save
-TASKS_A_THREAD = 4  # more balance better, and each packs its columns anew
-FEWEST_TASK_ROWS = 48
-
-_FORWARD, _OF_WEIGHT = product.Spec("right", "bias and relu"), product.Spec("left", "none")
-_OF_INPUT = product.Spec("neither", "none"), product.Spec("neither", "where active")
 
 
-def layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """relu(x · weightᵀ + bias)."""
-    return _multiply(_FORWARD, x, weight, bias, empty((len(x), len(weight)), torch.float32), x.shape[1])
+class Stack:
+    """The sizes of some layers and of a batch. What lies between the layers is kept in one tensor."""
 
+    def __init__(self, samples: int, widths: tuple[int, ...]) -> None:
+        self._samples, self._widths = samples, widths
+        *self._starts, self.hidden_size = accumulate([samples * width for width in widths[1:-1]], initial=0)
+        self._threads = _threads(samples * sum([a * max(b, 16) for a, b in pairwise(widths)]))
 
-def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    """gradientᵀ · x."""
-    return _multiply(_OF_WEIGHT, gradient, x, None, x.new_empty((gradient.shape[1], x.shape[1])), len(x))
+    def forward(self, x: Tensor, parameters: Sequence[Tensor], last_relu: bool) -> tuple[Tensor, Tensor]:
+        """What lies between the layers, and their output."""
+        hidden, out = empty([self.hidden_size], torch.float32), empty((self._samples, self._widths[-1]), torch.float32)
+        products = layers.forward_products(self._samples, self._widths, last_relu, self._threads)
+        self._run(layers.FORWARD, products, self._addresses(x, hidden, out, parameters))
+        return hidden, out
 
+    def backward(
+        self, x: Tensor, parameters: Sequence[Tensor], hidden: Tensor, gradient: Tensor, wanted: tuple[bool, ...]
+    ) -> list[Tensor | None]:
+        """From the gradient before any last ReLU, those of `x` and of the parameters. See `backward_products`."""
+        of_x, of_hidden = empty(x.shape, torch.float32) if wanted[0] else None, empty(hidden.shape, torch.float32)
+        found = [torch.empty_like(each) if wanted[1 + at // 2] else None for at, each in enumerate(parameters)]
+        addresses = self._addresses(x, hidden, None, parameters) + self._addresses(of_x, of_hidden, gradient, found)
+        products = layers.backward_products(self._samples, self._widths, wanted, self._threads)
+        self._run(layers.BACKWARD, products, addresses)
+        return [of_x, *found]
 
-def input_gradient(gradient: Tensor, weight: Tensor, activated: Tensor | None) -> Tensor:
-    """gradient · weight; and if the input came out of a ReLU, back through that too."""
-    out = empty((len(gradient), weight.shape[1]), torch.float32)
-    return _multiply(_OF_INPUT[activated is not None], gradient, weight, activated, out, len(weight))
+    def _addresses(self, x: Any, hidden: Tensor, out: Any, parameters: Sequence[Tensor | None]) -> "array[int]":
+        first, *rest = [0 if each is None else each.data_ptr() for each in (x, out, *parameters)]
+        between = hidden.data_ptr()
+        return array("Q", [first, *[between + 4 * start for start in self._starts], *rest])
 
-
-def _multiply(spec: product.Spec, left: Tensor, right: Tensor, other: Tensor | None, out: Tensor, depth: int) -> Tensor:
-    rows, columns = out.shape
-    threads = _threads(rows * depth * max(columns, 16))
-    pieces = -(-TASKS_A_THREAD * threads // -(-columns // COLUMNS)) if threads > 1 else 1
-    task_rows = max(FEWEST_TASK_ROWS, -(-rows // (pieces * TALLEST)) * TALLEST)
-    scratch = borrow(4 * threads * product.SCRATCH)
-    addresses = left.data_ptr(), right.data_ptr(), out.data_ptr(), 0 if other is None else other.data_ptr()
-    job = product.Product.new(0, 0, *addresses, rows, depth, columns, task_rows, scratch.ctypes.data)
-    product.multiply.compiled(spec).launch(job, threads)
-    return out
+    def _run(self, kinds: Sequence[layers.Kind], products: Any, addresses: "array[int]") -> None:
+        scratch = borrow(4 * self._threads * layers.SCRATCH)
+        run = layers.Pass.new(arguments=addresses.buffer_info()[0], arena=scratch.ctypes.data, threads=self._threads)
+        run.idle, run.products, run.product_count = IDLE, ctypes.addressof(products), len(products)
+        layers.run_pass.compiled(kinds).launch(run, self._threads)
 
 
 def interact(dense: Tensor, sparse: Tensor) -> Tensor:

@@ -5,15 +5,20 @@ do not depend on each other, and a task starts once all the tasks of the earlier
 for a thread, only for work: any number of threads may turn up, at any time.
 """
 
-from collections.abc import Iterator
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from holdall.codegen import AddressOf, ArrayOf, Builder, Job, Number, Operand, Record, Value, i64, routine
+from holdall.codegen import AddressOf, ArrayOf, Builder, Job, Number, Operand, Pointer, Record, Value, i64, routine
 
 # The cycles that make a task. Smaller tasks leave less to wait for at the end of a stage, and cost more tickets.
 TASK_CYCLES = 6_000
 STAGE_CYCLES = 4_000  # what it costs to finish a stage together, and to fetch its results from the other cores
 SPINS = 2**10  # before a waiting thread offers its core, which the thread that it waits for may need
+
+_YIELD = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+IDLE = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 
 class Run(Job):
@@ -80,6 +85,15 @@ class Worker(Record):
     def fail(self, part: Operand = 0, position: Operand = 0, value: Operand = 0, limit: Operand = 0) -> None:
         """Note a fault. The run goes on to its end, since every kernel is safe whatever its data."""
         _fail(self.k, self, *(self.k.coerce(number, i64) for number in (part, position, value, limit)))
+
+
+def join(k: Builder, run: Run, scratch_of: Callable[[Value], Pointer]) -> Worker:
+    """This thread, with its first ticket, and the scratch for its number."""
+    worker = k.local(Worker)
+    worker.runs = run.onward()
+    worker.assign(threads=run.threads, observer=run.observer, passed=0, gate=0, scratch=scratch_of(run.worker()))
+    worker.take_ticket()
+    return worker
 
 
 @routine
