@@ -26,7 +26,7 @@ def train(
     label: str | int | None = None,
     positive: object = None,
     weight: str | int | None = None,
-    drop: Sequence[str | int] = (),
+    drop: Sequence[str | int] | int | None = (),
     schema: Schema | None = None,
     valid: Any = None,
     split_by: str | int | None = None,
@@ -55,7 +55,9 @@ def train(
         label=_text(label),
         positive=_text(positive),
         weight=_text(weight),
-        specs=specs_of(schema, {"drop": [drop] if isinstance(drop, str) else [*map(str, drop)]}),
+        specs=specs_of(
+            schema, {"drop": [*map(str, [drop] if isinstance(drop, str | int) else [] if drop is None else drop)]}
+        ),
         valid=valid,
         split_by=_text(split_by),
         seed=seed,

@@ -47,10 +47,6 @@ class TrainedModel:
         """For each table of ids, the hashes that have a row, in rising order."""
         return {key: table.ids for table in tables_of(self.model._graph) if table.ids is not None for key in table.keys}
 
-    def count_unseen(self, table: str, hashes: NDArray[np.integer]) -> int:
-        known = self.known_ids[table]
-        return int((known[np.searchsorted(known[:-1], hashes)] != hashes).sum()) if len(known) else len(hashes)
-
     def logits(self, rows: Rows) -> Logits:
         """[rows], for any number of rows, in bounded memory."""
         step, logits = scored_at_once(self.encoding), np.empty(len(rows), np.float32)

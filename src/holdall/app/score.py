@@ -19,7 +19,7 @@ from holdall.data.targets import Classes, Targets
 from holdall.errors import InputError
 from holdall.graph.stored.atomic import replacing, require_writable
 
-NOT_CSV = {".parquet", ".gz", ".zst", ".bz2", ".json", ".jsonl", ".safetensors", ".xlsx"}
+NOT_CSV = {".tsv", ".parquet", ".gz", ".zst", ".bz2", ".json", ".jsonl", ".safetensors", ".xlsx"}
 
 
 class Scorer:
@@ -29,7 +29,10 @@ class Scorer:
         self._model, self._progress = TrainedModel.load(model), progress
         self._encoding = self._model.encoding
         self._source = open_source(data, self._encoding.expected, reading)
-        self._bad_rows, self._unfamiliar = BadRows(skip=reading.skip_bad_rows), Unfamiliar(self._model)
+        self._bad_rows, self._unfamiliar = (
+            BadRows(skip=reading.skip_bad_rows),
+            Unfamiliar(self._encoding, self._model.known_ids),
+        )
 
     @property
     def warnings(self) -> list[str]:

@@ -1,11 +1,13 @@
 """Notice columns that are nothing like those of training, which would be scored without complaint and badly."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from holdall.app.saved import TrainedModel
-from holdall.data.encoding import Rows
+from holdall.data.encoding import Encoding, Rows
 from holdall.data.features import IdFeature, NumberFeature
 
 NEARLY_ALL = 0.9  # rare ids and outliers seldom get this far; ids spelled another way and other units do
@@ -19,15 +21,20 @@ _OUTSIDE = (
 )
 
 
-class Unfamiliar:
-    def __init__(self, model: TrainedModel) -> None:
-        self._model, self._odd, self._total = model, Counter[str](), Counter[str]()
+def count_unseen(known: NDArray[np.int64], hashes: NDArray[np.integer]) -> int:
+    """The `known` are in rising order."""
+    return int((known[np.searchsorted(known[:-1], hashes)] != hashes).sum()) if len(known) else len(hashes)
 
-    def add(self, rows: Rows) -> None:
-        for table, feature in self._model.encoding.features.items():
+
+class Unfamiliar:
+    def __init__(self, encoding: Encoding, known_ids: Mapping[str, NDArray[np.int64]]) -> None:
+        self._encoding, self._known, self._odd, self._total = encoding, known_ids, Counter[str](), Counter[str]()
+
+    def add(self, rows: Rows) -> Self:
+        for table, feature in self._encoding.features.items():
             if isinstance(feature, IdFeature):
                 hashes = feature.inputs(rows[table]).values
-                self._count(_UNSEEN.format(feature.column), self._model.count_unseen(table, hashes), len(hashes))
+                self._count(_UNSEEN.format(feature.column), count_unseen(self._known[table], hashes), len(hashes))
             elif isinstance(feature, NumberFeature):
                 places = np.asarray(rows[table])
                 missing, outside = np.isnan(places).sum(), ((places < 0) | (places >= len(feature.knots))).sum()
@@ -36,6 +43,7 @@ class Unfamiliar:
                 )
                 if feature.kind == "number":  # new rows are later than those of training, as a rule
                     self._count(_OUTSIDE.format(feature.column), outside, len(rows) - missing)
+        return self
 
     def warnings(self) -> list[str]:
         shares = {what: odd / self._total[what] for what, odd in self._odd.items() if odd}

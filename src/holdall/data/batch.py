@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from holdall.data.cells.numbers import Mark, plain
 from holdall.data.cells.shapes import usable
@@ -31,17 +32,24 @@ class Batch:
         self.faults: list[Fault] = []
         self.misfits: list[Fault] = []  # cells of a type that nothing reads: faults, once their column is read
         self.marks: Mapping[str, Mark] = {}  # for the columns whose decimal mark is known
+        self.floats: Mapping[str, Mask] = {}  # cells of text that were stored as floats, and so have a point
         self.done = 0.0  # the share of the source read so far, for progress bars
         self.columns = {name: usable(cells, partial(note, self.misfits, name)) for name, cells in columns.items()}
 
     def __len__(self) -> int:
         return self._rows
 
-    def read(self, name: str, parse: Callable[[pa.Array, Blame], T], *, numeric: bool = False) -> T:
-        """Parse one column. If it is `numeric`, its numbers are first brought to their plain spelling."""
+    def read(
+        self, name: str, parse: Callable[[pa.Array, Blame], T], *, numeric: bool = False, usual: Mark | None = None
+    ) -> T:
+        """Parse one column. If it is `numeric`, its numbers are first brought to their plain spelling, by the
+        `usual` decimal mark unless the source has one."""
         self.faults += [fault for fault in self.misfits if fault.column == name]
-        cells = plain(self.columns[name], self.marks.get(name)) if numeric else self.columns[name]
-        return parse(cells, partial(note, self.faults, name))
+        return parse(self.plain(name, usual) if numeric else self.columns[name], partial(note, self.faults, name))
+
+    def plain(self, name: str, usual: Mark | None = None) -> pa.Array:
+        cells = plain(self.columns[name], self.marks.get(name, usual))
+        return pc.if_else(self.floats[name], plain(self.columns[name], "."), cells) if name in self.floats else cells
 
     def bad(self) -> Mask:
         return np.logical_or.reduce([np.zeros(len(self), np.bool_), *(fault.rows for fault in self.faults)])  # type: ignore[no-any-return]

@@ -1,6 +1,6 @@
 """How a source's columns become a model's inputs. Training, `predict` and `serve` all go through this one class."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -13,6 +13,7 @@ from holdall.data.batch import Batch
 from holdall.data.cells.ids import HASH, Lists, as_ids
 from holdall.data.cells.labels import Label
 from holdall.data.cells.numbers import as_numbers
+from holdall.data.cells.text import blame_none
 from holdall.data.cells.times import Times, is_format
 from holdall.data.features import CycleFeature, Feature, IdFeature, NumberFeature
 from holdall.data.files import Expected
@@ -35,7 +36,7 @@ class Examples(NamedTuple):
 class Encoding:
     label: Label
     features: Mapping[str, Feature]  # by the name of the table, in the model's order
-    options: Mapping[str, str] = field(default_factory=dict)  # by column: a list's separator, or a time's format
+    options: Mapping[str, str] = field(default_factory=dict)  # by column: a list's separator, a time's format, or ","
     width: int | None = None  # of a training file that had no header
 
     @cached_property
@@ -56,21 +57,20 @@ class Encoding:
 
     def encode(self, batch: Batch) -> Rows:
         """Rows that the batch then calls bad hold stand-ins."""
-        times = {name: self.times(batch, name) for name, kind in self.kinds.items() if kind == "time"}
-        columns = [
-            each.encode(times[each.column] if each.column in times else self._parsed(batch, each))
-            for each in self.features.values()
-        ]
+        parsed = {name: self._parsed(batch, name, kind) for name, kind in self.kinds.items()}
+        columns = []
+        for feature in self.features.values():
+            cells = parsed[feature.column]
+            if feature.kind == "id" and self.kinds[feature.column] == "number":  # one id, however it is spelled
+                cells = as_ids(pa.array(cells), blame_none)
+            columns.append(feature.encode(cells))
         return pa.record_batch(columns, names=[*self.features])
 
-    def times(self, batch: Batch, column: str) -> NDArray[np.float64]:
-        return batch.read(column, Times(self.options.get(column, "")))
-
-    def _parsed(self, batch: Batch, feature: Feature) -> Any:
-        if feature.kind == "list":
-            return batch.read(feature.column, Lists(self.options.get(feature.column, "|")))
-        parse = as_ids if feature.kind == "id" else as_numbers
-        return batch.read(feature.column, parse, numeric=self.kinds[feature.column] == "number")
+    def _parsed(self, batch: Batch, column: str, kind: Kind) -> Any:
+        option = self.options.get(column, "")
+        if kind == "number":
+            return batch.read(column, as_numbers, numeric=True, usual="," if option else None)
+        return batch.read(column, as_ids if kind == "id" else Times(option) if kind == "time" else Lists(option or "|"))
 
     def blank(self, rows: int) -> Rows:
         """So many rows of missing values."""
@@ -122,14 +122,15 @@ class Encoding:
             if feature.kind not in _KINDS[self.kinds[feature.column]]:
                 raise ValueError(f"it reads column {feature.column!r} in two ways that do not go together")
         for column, option in self.options.items():
-            kind = self.kinds.get(column)
-            if not isinstance(option, str) or not (is_format(option) if kind == "time" else kind == "list" and option):
+            fits = _OPTIONS.get(self.kinds.get(column, "id"))
+            if not (isinstance(option, str) and fits and fits(option)):
                 raise ValueError(f"{option!r} is no option for column {column!r}")
         if self.width is not None and not (self.label.column.isdecimal() and int(self.label.column) < self.width < 1e6):
             raise ValueError(f"its label is not among its {self.width} columns")
         return self
 
 
+_OPTIONS: dict[str, Callable[[str], bool]] = {"time": is_format, "list": bool, "number": ",".__eq__}
 _KINDS = {"number": ("number", "id"), "time": ("time", "hour", "weekday"), "id": ("id",), "list": ("list",)}
 
 

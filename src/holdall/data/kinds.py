@@ -33,6 +33,9 @@ DRESSED_NUMBER = (
     r"^['(]?[-+−]?\p{Sc}?\pZ?[-−]?(\d{1,3}([,.'’\pZ]\d{3})+|\d+)([.,]\d+)?([eE][-+]?\d+)?\pZ?[%\p{Sc}]?[)-]?$"
 )
 WITH_UNIT = r"^-?\d+[.,]\d+\pZ?\pL{1,4}$"  # likewise
+LOOSE_LIST = r"^\{?[\w.-]+([,;] ?[\w.-]+)+\}?$"  # too much else looks like this to take it for a list unasked
+LIST_HINT = "; if it holds lists, name it in --lists"
+ADDRESS = r"^\d{1,3}(\.\d{1,3}){3}$"
 
 LIST_SHARE = 0.05  # of the filled cells; less takes stray separators in text for lists, more misses short lists
 FEW_VALUES = 20  # so few whole numbers lose nothing as ids, which lets "1", "2", "3+" be read
@@ -65,7 +68,8 @@ def guess(name: str, text: pa.Array, labels: Mask, *, stored_as_lists: bool = Fa
     if not _named_as_id(name) and (format := time_format(name, values)) is not None:
         return Guess(Spec("time", format), f"times, as {format}" if format else "times")
     if reason := _why_ids(name, values):
-        return Guess(Spec("id"), reason + "; too few cells hold | for a list" * bool(joined))
+        listed = joined or (holds(values, b",;") and _share(filled, LOOSE_LIST) >= LIST_SHARE)
+        return Guess(Spec("id"), reason + LIST_HINT * bool(listed))
     if _share(values, WHOLE) == 1 and _values_matter_singly(numbers_of(text), labels):
         return Guess(Spec("number"), "each value has its own effect", also_id=True)
     return Guess(Spec("number"), "numbers")
@@ -106,8 +110,10 @@ def time_format(name: str, values: pa.Array, *, certain: bool = False) -> str | 
 def _why_ids(name: str, values: pa.Array) -> str | None:
     """Why these distinct values are ids, or None if they are numbers."""
     fractions = _share(values, FRACTION) if holds(values, b".,") else 0
-    if _named_as_id(name) and fractions < 0.5:
+    if _named_as_id(name) and (fractions < 0.5 or _words(name)[-1] == "ids"):
         return "named like an id"
+    if holds(values, b".") and _share(values, ADDRESS) >= MOSTLY:
+        return "network addresses"
     width = pc.min_max(pc.binary_length(values)).as_py()
     if width["min"] == width["max"] >= 6 and _share(values, "^[0-9a-fA-F]+$") == 1 and _share(values, WHOLE) < 1:
         return "hexadecimal codes"

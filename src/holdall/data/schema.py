@@ -30,6 +30,8 @@ def specs_of(schema: Schema | None, named: Mapping[str, Iterable[str]]) -> list[
 def _entries(schema: Schema | None) -> tuple[str, Iterable[tuple[Any, Any]]]:
     if schema is None or isinstance(schema, Mapping):
         return "the schema", (schema or {}).items()
+    if not isinstance(schema, str | PathLike):
+        raise InputError(f"the schema is a dict of columns, its JSON or a path, not a {type(schema).__name__}")
     inline = isinstance(schema, str) and schema.lstrip().startswith("{")
     where = "the schema" if inline else str(schema)
     try:

@@ -13,6 +13,7 @@ from unicodedata import normalize
 import pyarrow as pa
 
 from holdall.data.batch import Batch
+from holdall.data.cells.numbers import Mark
 from holdall.data.cells.text import quote
 from holdall.errors import InputError
 
@@ -57,8 +58,8 @@ class Part(ABC):
 
 
 class Source:
-    def __init__(self, title: str, parts: Sequence[Part]) -> None:
-        self._title, self.parts = title, parts
+    def __init__(self, title: str, parts: Sequence[Part], decimal: Mark | None = None) -> None:
+        self._title, self.parts, self._decimal = title, parts, decimal
 
     def __str__(self) -> str:
         return self._title
@@ -84,6 +85,14 @@ class Source:
         own = self.names[int(given)] if numbered and given not in self.names else _find(self._title, given, self.names)
         return next((name for name in known if spellings(name, self.names) == [own]), own)
 
+    def without(self, other: "Source") -> "Source":
+        """Less the files that the other has too."""
+        shared = [part for part in self.parts if any(each.is_file(Path(part.title)) for each in other.parts)]
+        if not (own := [part for part in self.parts if part not in shared]):
+            raise InputError(f"every file of {self} is in {other} too; the held-out rows must be others")
+        own[0].notes |= {f"{part.title} is held out, so it was not trained on": None for part in shared}
+        return Source(self._title, own, self._decimal)
+
     def has(self, name: str) -> bool:
         return bool(spellings(name, self.names))
 
@@ -108,6 +117,8 @@ class Source:
                 batch.columns |= {
                     name: pa.repeat(pa.scalar(value, pa.string()), len(batch)) for name, value in constants.items()
                 }
+                if self._decimal:
+                    batch.marks = dict.fromkeys(names, self._decimal)
                 batch.done = (before + batch.done * part.size) / total
                 if len(batch):
                     yield batch
@@ -160,4 +171,4 @@ def _suggestion(name: str, among: Sequence[str]) -> str:
         return f"did you mean {known[close[0]]!r}?"
     shown, more = ", ".join(map(quote, among[:NAMES_SHOWN])), len(among) - NAMES_SHOWN
     hint = "; if it has no header, give the column's number, from 0" * any(each.isdecimal() for each in among)
-    return f"its header names {shown}" + (f" and {more} more" if more > 0 else "") + hint
+    return f"it has {shown}" + (f" and {more} more" if more > 0 else "") + hint

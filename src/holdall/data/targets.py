@@ -46,4 +46,4 @@ class Classes:
                 f"where it takes at least {at_least} of each; {advice}"
             )
         if not self.weights.all():
-            raise InputError(f"{where}: all rows of one class have the weight 0; {advice}")
+            raise InputError(f"{where}: all rows of one class have the weight 0; check --weight")

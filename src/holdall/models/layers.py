@@ -54,7 +54,9 @@ def _fused(x: Tensor, linears: Sequence[Any], *, last_relu: bool) -> Tensor | No
 def _is_just(module: Any, kind: type[nn.Module]) -> bool:
     if type(module) is not kind or "forward" in vars(module) or module._compiled_call_impl is not None:
         return False
-    return not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 class SparseArch(nn.Module):

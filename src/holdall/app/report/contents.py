@@ -30,7 +30,7 @@ class Table:
     column: str
     kind: str
     rows: int  # in use
-    capacity: int  # the rows that training gave it
+    capacity: int  # the rows that it would have if each id in the data had one
     width: int
     format: str
     bytes: int  # as saved

@@ -95,7 +95,8 @@ def calibration_figure(ranking: Ranking) -> Element:
     return chart.figure(
         "Calibration",
         " ".join(hints),
-        "Rows are binned by quantile of score; above the diagonal the model predicts too little, below it too much.",
+        "Rows are binned by quantile of score; above the diagonal the model predicts too little, below it too much. "
+        "The scores were calibrated on these very rows, so other rows may fit less well.",
     )
 
 

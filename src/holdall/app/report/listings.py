@@ -10,6 +10,7 @@ from holdall.app.report.units import counted, percent, size
 
 SHOWN = 15  # rows in sight; the rest fold away, so that 500 columns do not bury the next section
 FEWEST_FOLDED = 5  # fewer are not worth a click
+FAINTEST = 1e-3  # the least rise that gets a full bar, so that a model which uses no column does not seem to
 
 Row = tuple[str, Sequence[Content]]  # a column's name, and the cells beside it
 
@@ -18,8 +19,8 @@ def importance_listing(columns: Sequence[Column]) -> Element:
     rises = [(c.name, c.importance) for c in columns if c.importance is not None and math.isfinite(c.importance)]
     rises.sort(key=lambda pair: -pair[1])
     low, high = min([0, *(rise for _, rise in rises)]), max([0, *(rise for _, rise in rises)])
-    span = high - low or 1
-    decimals = min(max(2 - math.floor(math.log10(span)), 4), 8)
+    span = max(high - low, FAINTEST)
+    decimals = max(2 - math.floor(math.log10(span)), 4)
     rows: list[Row] = []
     for name, rise in rises:
         text = f"{rise:+z.{decimals}f}".replace("-", "−")
@@ -54,8 +55,8 @@ def table_listing(tables: Sequence[Table]) -> Element:
         "table",
         ["Kind", "Row", "Size", "Rows in use", "Fill", "Coverage"],
         rows,
-        "Size is as saved, fill is the share of a table's rows in use, and coverage is the share of held-out ids that "
-        "have a row.",
+        "Size is as saved, fill is the share of the data's distinct ids that have a row, and coverage is the share of "
+        "held-out cells whose id has one.",
     )
 
 

@@ -78,7 +78,7 @@ def against_base(report: Report) -> str:
 def share_positive(report: Report) -> str:
     weights = report.weights.astype(np.float64)
     share = percent(weights[report.labels].sum() / (weights.sum() or 1))
-    return f"{share} positive" if (weights == 1).all() else f"{share} positive by weight"
+    return f"{report.labels.sum():,} positive, or {share}" + ("" if (weights == 1).all() else " by weight")
 
 
 def held_out_figures(report: Report) -> Element:

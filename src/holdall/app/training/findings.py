@@ -10,6 +10,7 @@ from holdall.app.saved import TrainedModel
 from holdall.app.training.fit import Fitted
 from holdall.app.training.plan import Plan
 from holdall.app.training.verdict import telltale_columns, warnings_of
+from holdall.app.unfamiliar import Unfamiliar, count_unseen
 from holdall.data.encoding import LABEL, WEIGHT, Rows
 from holdall.data.source import Progress
 from holdall.data.training.preparation import Prepared
@@ -26,6 +27,12 @@ def report_of(model: TrainedModel, data: Prepared, plan: Plan, fitted: Fitted, p
     base_logit = np.log(weights[labels].sum(dtype=np.float64) / weights[~labels].sum(dtype=np.float64))
     base_logloss = Metrics.of(np.full(len(held), base_logit), labels, weights).logloss
     telltales = telltale_columns(plan.encoding, data.sample, data.survey.sample_labels)
+    warnings = [*data.warnings, *warnings_of(metrics, base_logloss, telltales)]
+    if data.valid:
+        unfamiliar = Unfamiliar(plan.encoding, model.known_ids).add(held)
+        warnings += [f"in {data.valid}, {each}" for each in unfamiliar.warnings()]
+    if plan.earlier_calibration and not fitted.best_epoch:
+        warnings.append("the new rows did not improve on the first model, so its weights were kept")
     importance = importances(model, held, progress)
     facts = {
         "Data": str(data.source),
@@ -35,10 +42,12 @@ def report_of(model: TrainedModel, data: Prepared, plan: Plan, fitted: Fitted, p
         "Seed": str(plan.seed),
         "Trained by": f"holdall {holdall.__version__}",
     }
+    if plan.earlier_calibration:
+        facts["First model"] = f"held-out log loss {fitted.checks[0].held_out_loss:.4f}, before calibration"
     return Report(
         label=plan.encoding.label.column,
         facts=[*facts.items()],
-        warnings=[*data.warnings, *warnings_of(metrics, base_logloss, telltales)],
+        warnings=warnings,
         checks=fitted.checks,
         best_epoch=fitted.best_epoch,
         auc=metrics.auc,
@@ -50,7 +59,7 @@ def report_of(model: TrainedModel, data: Prepared, plan: Plan, fitted: Fitted, p
         columns=[
             Column(each.column, each.read_as, each.reason, importance.get(each.column)) for each in data.decisions
         ],
-        tables=_tables(model, plan, held),
+        tables=_tables(model, {table: each.distinct for table, each in data.sketches.items()}, held),
     )
 
 
@@ -74,18 +83,15 @@ def importances(model: TrainedModel, held: Rows, progress: Progress) -> dict[str
     return found
 
 
-def _tables(model: TrainedModel, plan: Plan, held: Rows) -> list[Table]:
+def _tables(model: TrainedModel, distinct: dict[str, int], held: Rows) -> list[Table]:
     stored, tables = tables_of(model.model._graph), []
     for key, feature in model.encoding.features.items():
         own = [table for table in stored if key in table.keys]
         rows, coverage = feature.table_rows, None
         if rows is None:
             hashes, rows = feature.inputs(held[key]).values, len(model.known_ids[key])
-            coverage = 1 - model.count_unseen(key, hashes) / len(hashes) if len(hashes) else None
+            coverage = 1 - count_unseen(model.known_ids[key], hashes) / len(hashes) if len(hashes) else None
         width, size = sum(table.width for table in own), sum(table.bytes for table in own)
-        tables.append(
-            Table(
-                feature.column, feature.kind, rows, plan.capacities.get(key, rows), width, own[0].format, size, coverage
-            )
-        )
+        most = max(rows, distinct[key]) if key in distinct else rows
+        tables.append(Table(feature.column, feature.kind, rows, most, width, own[0].format, size, coverage))
     return tables

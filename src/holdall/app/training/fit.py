@@ -26,12 +26,13 @@ from holdall.errors import HoldallError
 from holdall.graph.stored.folder import Part
 
 CHECKS = (2, 4)  # in an epoch: of a small file, and of one with several windows
-CHECK_STEPS = 20  # the fewest between two checks
+CHECK_STEPS = 20  # the fewest between two checks, unless the weights are trained already
 SETTLINGS = 4  # from one check to the next; each is a pass over all the weights
 PATIENCE = 5  # checks without a gain before stopping
 GAIN = 2e-4  # the least fall in held-out loss, as a share of it, that is worth training on for
 MAX_EPOCHS = 50  # a small file gets more, up to MIN_STEPS
 MIN_STEPS = 1_000
+FLAT = 0.1  # a model whose logits deviate less has yet to start, and is waited for until MIN_STEPS
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def fit(
     if crew.agree(checkpoint.found is not None):
         run.resume(crew.deal("handing out the checkpoint", lambda rank: _copy_of((checkpoint.found or [])[rank])))
         checkpoint.found = None
+    elif first:
+        run.weigh_start()
     with run.interruption.held():
         while not run.is_over:
             run.advance()
@@ -106,6 +109,11 @@ class Run:
         return self._history.stale >= PATIENCE or (
             not self._plan.epochs and step >= max(MAX_EPOCHS * epoch_steps, MIN_STEPS)
         )
+
+    def weigh_start(self) -> None:
+        """The weights that a run goes on from are kept unless it does better."""
+        self._learner.settle(0)
+        self._check()
 
     def advance(self) -> None:
         plan, history, crew = self._plan, self._history, self._crew
@@ -144,13 +152,14 @@ class Run:
         if self._all_held_out is None:
             return None
         document = self._plan.architecture.to_stored() | {"calibration": [*history.calibration]}
+        document["rows"] = self._plan.earlier_rows + self._plan.rows
         whole = weights.joined(shares, self._learner.network.model)
         return Fitted((document, whole), history.checks, history.best_step / self._plan.epoch_steps, self._all_held_out)
 
     def _is_due(self, times: int) -> bool:
         """Whether it is time for what is done so often from one check to the next. A long epoch ends in a check."""
-        checks = CHECKS[self._plan.windows > 1]
-        period, step = max(self._plan.epoch_steps, checks * CHECK_STEPS), self._history.step
+        checks, fewest = CHECKS[self._plan.windows > 1], 1 if self._plan.earlier_calibration else CHECK_STEPS
+        period, step = max(self._plan.epoch_steps, checks * fewest), self._history.step
         return step * checks * times // period > (step - 1) * checks * times // period
 
     def _check(self) -> None:
@@ -159,29 +168,30 @@ class Run:
         training_loss = crew.gather("gathering losses", self._learner.take_loss())
         with self._learner.averaged() as network:
             shares = crew.gather("gathering held-out rows", network.logits(rows, math.ceil(total / crew.size)))
-            metrics, fitted = crew.agree(self._judged(shares, total) if crew.leads else None)
+            metrics, fitted, flat = crew.agree(self._judged(shares, total) if crew.leads else None)
             if history.best_loss is None or metrics.logloss < history.best_loss:
                 self._best = {}  # before the new ones take room
                 self._best = self._learner.snapshot()
         if not math.isfinite(metrics.logloss):
             raise HoldallError(f"training diverged at step {history.step}, and nothing was saved; try another --seed")
         best = math.inf if history.best_loss is None else history.best_loss
-        history.stale = 0 if metrics.logloss < best * (1 - GAIN) else history.stale + 1
+        hopeful = metrics.logloss < best * (1 - GAIN) or (flat and history.step < MIN_STEPS)
+        history.stale = 0 if hopeful else history.stale + 1
         if metrics.logloss < best:
             history.best_loss, history.best_step, history.calibration = metrics.logloss, history.step, fitted
         loss, weight = np.sum(training_loss or [[0.0, 0.0]], axis=0)
         epoch = history.step / self._plan.epoch_steps
         history.checks.append(Check(epoch, float(loss / weight) if weight else None, metrics.logloss, metrics.auc))
 
-    def _judged(self, shares: list[Logits], total: int) -> tuple[Metrics, tuple[float, float]]:
+    def _judged(self, shares: list[Logits], total: int) -> tuple[Metrics, tuple[float, float], bool]:
         assert self._all_held_out
         logits = np.empty(total, np.float32)
         for rank, share in enumerate(shares):
             logits[rank :: len(shares)] = share
         if not np.isfinite(logits).all():
-            return Metrics(math.nan, math.nan, total), (1.0, 0.0)
+            return Metrics(math.nan, math.nan, total), (1.0, 0.0), False
         judged = logits, np.asarray(self._all_held_out[LABEL]), np.asarray(self._all_held_out[WEIGHT])
-        return Metrics.of(*judged), calibration(*judged)
+        return Metrics.of(*judged), calibration(*judged, self._plan.earlier_calibration), bool(logits.std() < FLAT)
 
     def _window_of(self, number: int) -> Share:
         if self._stream and self._crew.size == 1:

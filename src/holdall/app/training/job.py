@@ -13,6 +13,7 @@ from holdall.app.training.architecture import MODELS, Architecture
 from holdall.app.training.checkpoint import Checkpoint
 from holdall.app.training.crew import ALONE, Crew
 from holdall.app.training.plan import Plan, plan_for, start_of
+from holdall.app.unfamiliar import Unfamiliar
 from holdall.data.source import Progress
 from holdall.data.training.preparation import Prepared, Request, prepare
 from holdall.data.training.stream import Stream
@@ -91,6 +92,9 @@ class _Leader:
         self._require_places()
         start = start_of(job.init_from, job.model) if job.init_from else None
         self._data = data = prepare(replace(job.request, encoding=start.encoding if start else None), progress)
+        if start:
+            known = {table: start.ids_of(table) for table in start.encoding.features}
+            data.source.parts[0].notes |= dict.fromkeys(Unfamiliar(start.encoding, known).add(data.sample).warnings())
         architecture = start.architecture if start else Architecture.usual(job.model or MODELS[0])
         self._plan = plan_for(data, architecture, start, seed=job.request.seed, epochs=job.epochs, ranks=ranks)
         self.checkpoint.open(self._plan.identity, resume=job.resume)

@@ -1,8 +1,9 @@
 """The recipe: Adagrad with dropout, a prior that pulls every row toward zero, and a running average of the weights.
 
-The guards against overfitting follow from the count of rows alone.
+The guards against overfitting follow from the count of rows and the share of positives alone.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from holdall.app.training import weights
 from holdall.app.training.crew import Crew
 from holdall.app.training.network import Network
-from holdall.app.training.plan import Plan
+from holdall.app.training.plan import BATCH_ROWS, Plan
 from holdall.data.encoding import LABEL, WEIGHT, Rows
 from holdall.graph.stored.folder import Part
 from holdall.nn.table import table_name
@@ -33,6 +34,10 @@ PRIOR, PRIOR_ROWS = 25.0, 4_000
 NEGLIGIBLE = 1e-8  # a weight that shrinks below this becomes zero, before its products are too small to be fast
 DROPOUT, DROPOUT_ROWS = 0.25, (100_000, 1_000_000)  # of the top layers' inputs; it fades out between these
 AVERAGING = 0.12  # the newest weights' share each time they settle; less smooths more and lags more
+AVERAGED_ROWS = 2_500  # an average that starts from a trained model moves less if fewer have been seen since
+# A label's variance below which the loss is scaled up. Gradients shrink with it, and would not get past the
+# accumulators' first values, nor out of the prior's hold.
+USUAL_VARIANCE = 0.1
 
 
 class Learner:
@@ -45,7 +50,10 @@ class Learner:
         parameters = [*network.model.parameters()]
         tables, dense = ([each for each in parameters if bool(table_name(each)) == table] for table in (True, False))
         self._optimizer = RowWiseAdagrad([{"params": tables, **TABLE_SETTINGS}, {"params": dense, **DENSE_SETTINGS}])
-        self._dropout = DROPOUT * np.interp(np.log(plan.rows), np.log(DROPOUT_ROWS), (1, 0))
+        self._dropout = DROPOUT * np.interp(np.log(plan.earlier_rows + plan.rows), np.log(DROPOUT_ROWS), (1, 0))
+        self._rarity = max(1.0, math.sqrt(USUAL_VARIANCE * (2 + 2 * math.cosh(plan.base_logit))))
+        # A trained model's accumulators suit full batches, and a smaller one must not count for more than its rows.
+        self._batch_rows = BATCH_ROWS if first else plan.rows / plan.epoch_steps
         self._settled, self._settled_at = 0, 0  # how often, and after which step
         self._centres: dict[str, torch.Tensor] = {}  # of the prior, for the first rows; for others it is zero
         if first:  # whose ids must not fade just because the new rows lack them
@@ -63,7 +71,7 @@ class Learner:
         labels, row_weights = (network.tensor(np.asarray(rows[name], np.float32)) for name in (LABEL, WEIGHT))
         with network.model.get_submodule("over_arch").register_forward_pre_hook(partial(self._drop, number, places)):
             loss = F.binary_cross_entropy_with_logits(network(rows), labels, row_weights, reduction="sum")
-        (loss * (self._crew.size * plan.epoch_steps / plan.rows)).backward()  # a crew averages its gradients
+        (loss * (self._crew.size * self._rarity / self._batch_rows)).backward()  # a crew averages its gradients
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._loss += torch.stack([loss.detach(), row_weights.sum()])
@@ -71,9 +79,12 @@ class Learner:
     @torch.no_grad()
     def settle(self, step: int) -> None:
         """Apply the prior for the steps since the last call, as Adagrad would have, and update the average."""
-        pull = TABLE_SETTINGS["lr"] * PRIOR * (step - self._settled_at) / (self._plan.rows + PRIOR_ROWS)
+        plan, steps, used = self._plan, step - self._settled_at, weights.in_use(self.network.model)
+        pull = TABLE_SETTINGS["lr"] * PRIOR * self._rarity * steps / (plan.rows + PRIOR_ROWS * self._rarity**2)
         self._settled, self._settled_at = self._settled + 1, step
-        share, used = max(AVERAGING, 3 / (self._settled + 2)), weights.in_use(self.network.model)
+        share = max(AVERAGING, 3 / (self._settled + 2))
+        if self._centres:
+            share = AVERAGING * min(1.0, steps * plan.rows / plan.epoch_steps / AVERAGED_ROWS)
         for name, parameter in self.network.model.named_parameters():
             new = used[name]
             if table_name(parameter) and (sums := self._optimizer.state.get(parameter, {}).get("sum")) is not None:

@@ -1,7 +1,6 @@
 """The torch model behind the commands, and how encoded rows go through it."""
 
 from collections.abc import Iterable, Mapping
-from math import isfinite
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from holdall.app.metrics import Logits
 from holdall.app.saved import TrainedModel, scored_at_once
 from holdall.app.training import weights
 from holdall.app.training.architecture import Architecture
+from holdall.app.training.calibration import calibration_in
 from holdall.app.training.plan import IDS, TABLES
 from holdall.data.encoding import Encoding, Examples, Rows
 from holdall.data.features import MIN_COUNT
@@ -65,11 +65,8 @@ class Network:
             weights.require_fit(cls(encoding, architecture, capacities, "meta").model, arrays)
             network = cls(encoding, architecture, capacities)
         network.adopt(arrays)
-        match document.get("calibration"):
-            case [float(slope), float(shift)] if slope > 0 and isfinite(slope + shift):
-                network.calibration = slope, shift
-                return network
-        raise ValueError("its calibration is not a slope and a shift")
+        network.calibration = calibration_in(document)
+        return network
 
     def to(self, device: torch.device | str) -> Self:
         self.model.to(device)

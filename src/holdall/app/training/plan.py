@@ -8,10 +8,12 @@ from math import ceil, log
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 import holdall
 from holdall.app.training.architecture import Architecture
+from holdall.app.training.calibration import calibration_in
 from holdall.data.encoding import Encoding
 from holdall.data.training.preparation import Prepared, ids_per_bag
 from holdall.errors import InputError
@@ -31,6 +33,11 @@ class Start:
     architecture: Architecture
     weights: Part
     digest: str
+    calibration: tuple[float, float]
+    rows: int  # that it has been trained on, in all its runs
+
+    def ids_of(self, table: str) -> NDArray[np.int64]:
+        return np.ravel(self.weights[1].get(f"{TABLES}.{table}.{IDS}", np.zeros(0, np.int64)))
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Plan:
     ids_per_bag: dict[str, float]
     base_logit: float  # the best answer that ignores every column
     rows: int  # that are trained on, or a few more
+    earlier_rows: int  # those of the model that it goes on from
+    earlier_calibration: tuple[float, float] | None  # likewise; None if it starts afresh
     windows: int  # in an epoch
     epochs: int | None  # at most, if the user has a limit
     identity: dict[str, str]  # of what must be the same for a run to be resumed
@@ -63,18 +72,20 @@ def start_of(path: Path, model: str | None) -> Start:
         )
     with examining(path):
         encoding, architecture = Encoding.from_stored(*parts["encoding"]), Architecture.from_stored(parts["weights"][0])
+        calibration, rows = calibration_in(parts["weights"][0]), parts["weights"][0].get("rows", 0)
+        if not isinstance(rows, int) or not 0 <= rows < 2**63:
+            raise ValueError("its count of rows is no count")
     if model not in (None, architecture.model):
         raise InputError(f"{path} is a {architecture.model}, and cannot go on as a {model}; leave --model out")
-    return Start(encoding, architecture, parts["weights"], read_manifest(path)["weights"]["arrays"].sha256)
+    digest = read_manifest(path)["weights"]["arrays"].sha256
+    return Start(encoding, architecture, parts["weights"], digest, calibration, rows)
 
 
 def plan_for(
     data: Prepared, architecture: Architecture, start: Start | None, *, seed: int, epochs: int | None, ranks: int
 ) -> Plan:
-    known = start.weights[1] if start else {}
     ids = {
-        table: each.most_repeated + len(known.get(f"{TABLES}.{table}.{IDS}", ()))
-        for table, each in data.sketches.items()
+        table: each.most_repeated + len(start.ids_of(table) if start else ()) for table, each in data.sketches.items()
     }
     negatives, positives = data.survey.classes.weights
     identity = {
@@ -95,6 +106,8 @@ def plan_for(
         ids_per_bag(data.encoding, data.sample),
         log(positives / negatives),
         max(1, data.survey.rows - data.split.rows),
+        start.rows if start else 0,
+        start.calibration if start else None,
         data.stream.windows,
         epochs,
         identity,

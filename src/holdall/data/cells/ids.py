@@ -28,7 +28,7 @@ from holdall.kernels.cpu.hashing import xxh64
 
 HASH = {"name": "xxh64", "seed": 0, "version": 1}
 BRACKETED = r"(?s)^\[.*\]$"  # how Python, JSON and NumPy print a list
-_ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d+$"  # what a spreadsheet makes of a long id
+_ROUNDED = r"^-?\d(([.,]\d+)?[eE]\+|\.\d+E)\d+$"  # what a spreadsheet, or Java, makes of a long id
 _PRINTED_ITEM = r"""(?s)"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+(?:[ ]+[^\s,\d'"-][^\s,]*)*)"""
 
 
@@ -75,7 +75,7 @@ def _id_text(cells: pa.Array, blame: Blame) -> pa.Array:
     text = as_text(cells)
     if pa.types.is_temporal(cells.type):
         blame(mask_of(cells.is_valid()), lambda _: "a time has many spellings, so it is no id; store it as text")
-    elif pa.types.is_floating(cells.type) or holds(text, b"+"):
+    elif pa.types.is_floating(cells.type) or holds(text, b"+."):
         rounded = mask_of(too_large(cells)) if pa.types.is_floating(cells.type) else matches(text, _ROUNDED)
         advice = "was stored as a float, which loses digits; export the column again as text or integers"
         blame(rounded, lambda row: f"the id {quote(text[row].as_py())} {advice}")

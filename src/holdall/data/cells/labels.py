@@ -29,6 +29,7 @@ class LabelReader:
     def __init__(self, label: Label) -> None:
         self.label = label  # with a `positive` alone, it gains the commonest other value of the first rows
         self._zero: str | None = None
+        self._met = label.negative is not None  # whether the positive value is known to occur
 
     def __call__(self, cells: pa.Array, blame: Blame) -> Mask:
         coded = as_text(single(cells, blame)).dictionary_encode()
@@ -56,6 +57,9 @@ class LabelReader:
             others = (value for value in commonest if value != positive and value not in map(str.lower, MISSING))
             self.label = replace(self.label, negative=next(others, None))
         negative = [self.label.negative] if self.label.negative is not None else []
+        self._met = self._met or positive in commonest
+        if not self._met:
+            return [positive], negative, f"no row so far has {quote(positive)}, so check --positive"
         return [positive], negative, f"the labels are {' and '.join(map(quote, [positive, *negative]))}, in any case"
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from holdall.data.cells.numbers import as_numbers
 from holdall.data.cells.shapes import single
-from holdall.data.cells.text import Blame, as_text, blame_none, mask_of, quote, without_missing
+from holdall.data.cells.text import Blame, as_text, blame_none, mask_of, matches, quote, without_missing
 
 Seconds = NDArray[np.float64]
 
@@ -43,9 +43,8 @@ class Times:
         if pa.types.is_temporal(cells.type):
             return _seconds(cells)
         text = without_missing(as_text(cells))
-        for zone in (None, "UTC") if "%" not in self.format else ():
-            with suppress(pa.ArrowInvalid):
-                return _seconds(text.cast(pa.timestamp("ns", zone)))
+        if (cast := self._cast(text)) is not None:
+            return cast
         coded = text.dictionary_encode(null_encoding="encode")
         seconds: Seconds = self._read(coded.dictionary)[np.asarray(coded.indices)]
         blame(np.isnan(seconds) & mask_of(text.is_valid()), lambda row: self._why_not(text[row : row + 1]))
@@ -53,7 +52,7 @@ class Times:
 
     def _read(self, text: pa.Array) -> Seconds:
         seconds = np.full(len(text), nan)
-        for read in (self._by_pattern, self._by_count, self._by_parts):
+        for read in (self._by_pattern, self._by_count, self._by_parts, self._by_cast):
             if (left := np.isnan(seconds) & mask_of(text.is_valid())).any():
                 seconds[left] = read(text.filter(left))
         return seconds
@@ -82,6 +81,20 @@ class Times:
         dates = date.dictionary_encode()
         days = np.array([self._day(each) for each in dates.dictionary.to_pylist()])[np.asarray(dates.indices)]
         return np.asarray(days + 3600 * hour + 60 * minute + second - zone)
+
+    def _by_cast(self, text: pa.Array) -> Seconds:
+        """What is read when all of a batch can be cast must be read in any other company too."""
+        seconds = np.full(len(text), nan)
+        for row in np.flatnonzero(matches(text, r"^\d{4}-\d\d-\d\d[T ]")):
+            if (cast := self._cast(text[row : row + 1])) is not None:
+                seconds[row] = cast[0]
+        return seconds
+
+    def _cast(self, text: pa.Array) -> Seconds | None:
+        for zone in (None, "UTC") if "%" not in self.format else ():
+            with suppress(pa.ArrowInvalid):
+                return _seconds(text.cast(pa.timestamp("ns", zone)))
+        return None
 
     def _day(self, date: str) -> float:
         if not date:

@@ -34,8 +34,8 @@ def paths_in(data: Any) -> list[str]:
 def open_source(data: Any, expected: Expected, reading: Reading) -> Source:
     """`data` is one or more files, folders or patterns, or else an Arrow table or a DataFrame."""
     if not (paths := paths_in(data)):
-        part = InMemory(data)
-        return Source(part.title, [part])
+        part = InMemory(data, expected)
+        return Source(part.title, [part], reading.decimal)
     parts: dict[Path, Part] = {}
     for given in paths:
         for file in files_of(given):
@@ -43,7 +43,8 @@ def open_source(data: Any, expected: Expected, reading: Reading) -> Source:
                 raise InputError(f"{file} is given twice; name each file once")
             parts[file.resolve()] = opened = _open(file, expected, reading)
             opened.constants = partition_of(file, given)
-    return Source(paths[0] + (f" and {len(paths) - 1:,} more" if paths[1:] else ""), [*parts.values()])
+    title = paths[0] + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
+    return Source(title, [*parts.values()], reading.decimal)
 
 
 def _open(path: Path, expected: Expected, reading: Reading) -> Part:
@@ -61,5 +62,5 @@ def _open(path: Path, expected: Expected, reading: Reading) -> Part:
         raise InputError(f"{path} is one JSON document; write it as JSON Lines, with each row on a line of its own")
     objects = [bool(re.match(r'\s*\{\s*["}].*(?<=\})\s*$', line)) for line in head.split("\n", 20)[:20] if line.strip()]
     if re.match(r'\s*\{\s*["}]', head) or 2 * sum(objects) > len(objects):  # the first line may be a bad row
-        return JsonLines(file, reading.decimal)
+        return JsonLines(file)
     return Delimited(file, head, expected, reading)

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from holdall.data.batch import Batch
+from holdall.data.cells.text import Mask
+from holdall.data.files.options import Expected
 from holdall.data.files.records import column_of
 from holdall.data.source import Part
 from holdall.errors import InputError
@@ -28,6 +30,7 @@ class _Columnar(Part):
     def __init__(self, title: str, size: int, schema: pa.Schema, rows: int) -> None:
         super().__init__(title, size)
         self._rows = rows
+        self._floats: Mapping[str, Mask] = {}  # as a `Batch` has them
         leaves = [(field.name, flattened(pa.schema([field]).empty_table()).column_names) for field in schema]
         self._names = [name for _, names in leaves for name in names]
         self._fields = {name: field for field, names in leaves for name in names}
@@ -45,6 +48,8 @@ class _Columnar(Part):
             table = flattened(pa.Table.from_batches([stored]))
             cells = {name: table[own].combine_chunks() for name, own in columns.items()}
             batch = Batch(cells, len(stored), lambda row, first=first: f"{self.title}, row {first + row + 1}")  # type: ignore[misc]
+            mixed = {name: self._floats[own] for name, own in columns.items() if own in self._floats}
+            batch.floats = {name: floats[first : first + len(stored)] for name, floats in mixed.items()}
             first += len(stored)
             batch.done = first / max(self._rows, 1)
             yield batch
@@ -73,37 +78,42 @@ class Parquet(_Columnar):
 
 
 class InMemory(_Columnar):
-    def __init__(self, data: Any) -> None:
-        self._table = table = _table_of(data)
+    def __init__(self, data: Any, expected: Expected) -> None:
+        table, floats = _table_of_frame(data) if hasattr(data, "iloc") and hasattr(data, "columns") else _table_of(data)
+        numbers = [str(place) for place in range(table.num_columns + 1)]
+        if table.column_names == numbers[:-1] and expected.width == len(numbers):  # numbered anew, without the label
+            numbers.remove(expected.label)
+            table, floats = table.rename_columns(numbers), {numbers[int(name)]: floats[name] for name in floats}
+        self._table = table
         super().__init__(f"the {type(data).__name__}", table.nbytes, table.schema, len(table))
+        self._floats = floats
 
     def _batches(self, fields: list[str], rows: int) -> Iterator[pa.RecordBatch]:
         for start in range(0, len(self._table), rows):
             yield from self._table.select(fields).slice(start, rows).combine_chunks().to_batches()
 
 
-def _table_of(data: Any) -> pa.Table:
-    if hasattr(data, "iloc") and hasattr(data, "columns"):
-        return _table_of_frame(data)
+def _table_of(data: Any) -> tuple[pa.Table, dict[str, Mask]]:
     try:
-        return pa.table(data)
+        return pa.table(data), {}
     except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
         raise InputError(
             f"cannot read a {type(data).__name__} as a table; give paths, an Arrow table or a DataFrame ({error})"
         ) from None
 
 
-def _table_of_frame(frame: Any) -> pa.Table:
+def _table_of_frame(frame: Any) -> tuple[pa.Table, dict[str, Mask]]:
     """pandas' own conversion gives up on a column of mixed types, or of integers too long for 64 bits."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    columns = []
+    columns, mixed = [], {}
     for name, series in frame.items():
         try:
             columns.append(pa.array(series, from_pandas=True))
         except (pa.ArrowException, OverflowError, UnicodeError):
-            cells, problems = column_of([*series.astype(object).where(series.notna(), None)])
+            cells, problems, floats = column_of([*series.astype(object).where(series.notna(), None)])
             for row, problem in problems.items():
                 raise InputError(f"the DataFrame, row {row + 1}, column {str(name)!r}: {problem}") from None
             columns.append(cells)
-    return pa.table(columns, names=[*map(str, frame.columns)])
+            mixed |= {} if floats is None else {str(name).strip(): floats}
+    return pa.table(columns, names=[*map(str, frame.columns)]), mixed

@@ -36,7 +36,7 @@ class Parsed(NamedTuple):
 class Delimited(Part):
     def __init__(self, file: TextFile, head: str, expected: Expected, reading: Reading) -> None:
         super().__init__(str(file.path), file.size)
-        self._file, self._decimal, self.notes = file, reading.decimal, file.notes
+        self._file, self.notes = file, file.notes
         self._layout = layout = layout_of(file.path, head, expected, reading.separator)
         self.headerless = layout.header is None
         if layout.title_lines:
@@ -63,7 +63,7 @@ class Delimited(Part):
                 batch.marks = {name: mark for name, place in places.items() if (mark := marks[place])}
                 yield batch
         if blanks:
-            self.notes[f"{self.title} has {blanks:,} lines of empty cells, which were not taken for rows"] = None
+            self.notes[f"{self.title} has lines of empty cells, {blanks:,} in all, which are not rows"] = None
 
     def _below_header(self, block: Block) -> Block:
         if (above := self._layout.first_line + 1 - block.line) <= 0:
@@ -137,8 +137,6 @@ class Delimited(Part):
 
     def _marks(self, columns: list[pa.Array]) -> list[Mark | None]:
         """A column that does not show its decimal mark has that of the others, if they agree."""
-        if self._decimal:
-            return [self._decimal] * len(columns)
         shown = [mark_shown(pc.unique(cells)[:MARK_VALUES]) if holds(cells, b".,") else None for cells in columns]
         common = agreed.pop() if len(agreed := set(shown) - {None}) == 1 else None
         return [mark or common for mark in shown]

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.json as arrow_json
 
 from holdall.data.batch import Batch, note_each
-from holdall.data.cells.numbers import Mark
 from holdall.data.cells.shapes import is_list
 from holdall.data.cells.text import too_large
 from holdall.data.files.columnar import flattened
@@ -28,9 +27,9 @@ MOST_KEYS = 2_000  # past this, keys are data and not names, and a column for ea
 class JsonLines(Part):
     sparse = True
 
-    def __init__(self, file: TextFile, decimal: Mark | None) -> None:
+    def __init__(self, file: TextFile) -> None:
         super().__init__(str(file.path), file.size)
-        self._file, self._decimal, self.notes = file, decimal, file.notes
+        self._file, self.notes = file, file.notes
 
     @cached_property
     def names(self) -> list[str]:
@@ -51,7 +50,6 @@ class JsonLines(Part):
                 absent = {name: None for name in absent if not keys[name]}
                 batch = records.batch(keys, self.title)
             batch.done, rows = block.done, rows + len(batch)
-            batch.marks = dict.fromkeys(columns, self._decimal) if self._decimal else {}
             yield batch
         if rows and absent:
             said = f"no row of {self.title} has the key {' or '.join(map(repr, [*absent][:5]))}"

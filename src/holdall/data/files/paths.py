@@ -8,7 +8,10 @@ from urllib.parse import unquote
 
 from holdall.errors import InputError
 
-_NOT_DATA = re.compile(r"(?i)[._].*|(readme|licen[cs]e)(\.\w+)?|.*\.(md|crc)|thumbs\.db|desktop\.ini")
+_NOT_DATA = re.compile(
+    r"(?i)\..*|_(?!.*\.(csv|tsv|jsonl|parquet)\b).*|(readme|licen[cs]e)(\.(txt|rst|html))?|.*\.(md|crc)"
+    r"|manifest\.json|thumbs\.db|desktop\.ini"
+)
 _PARTITION = re.compile(r"([^\W\d]\w*)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
@@ -52,4 +55,5 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _is_data(path: Path) -> bool:
     """Not so what tools leave beside it, such as _SUCCESS, nor a model or its checkpoint."""
-    return not _NOT_DATA.fullmatch(path.name) and not (path / "manifest.json").is_file()
+    manifest = path / "manifest.json"
+    return not _NOT_DATA.fullmatch(path.name) and not (manifest.is_file() and b'"holdall-' in manifest.read_bytes())

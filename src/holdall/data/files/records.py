@@ -8,14 +8,14 @@ from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 
 from holdall.data.batch import Batch, note_each
-from holdall.data.cells.text import as_text
+from holdall.data.cells.text import Mask, as_text
 from holdall.data.source import folded
 
 Record = Mapping[str, Any]
@@ -44,19 +44,26 @@ def keys_for(names: Sequence[str], records: Sequence[Record]) -> dict[str, list[
 def batch_of(records: Sequence[Record], keys: Mapping[str, Sequence[str]], locate: Callable[[int], str]) -> Batch:
     """Of `flat` records, and the `keys_for` some names. A key that is absent is a missing value."""
     built = {name: column_of(_values(records, spelled)) for name, spelled in keys.items()}
-    batch = Batch({name: cells for name, (cells, _) in built.items()}, len(records), locate)
-    for name, (_, problems) in built.items():
-        if problems:
-            note_each(batch.misfits, name, problems, len(records))
+    batch = Batch({name: each.cells for name, each in built.items()}, len(records), locate)
+    batch.floats = {name: each.floats for name, each in built.items() if each.floats is not None}
+    for name, each in built.items():
+        if each.problems:
+            note_each(batch.misfits, name, each.problems, len(records))
     return batch
 
 
-def column_of(values: list[Any]) -> tuple[pa.Array, dict[int, str]]:
-    """And what is wrong with each value that it has as missing. Values of several types all become text."""
+class Column(NamedTuple):
+    cells: pa.Array
+    problems: Mapping[int, str] = {}  # with the values that it has as missing
+    floats: Mask | None = None  # the fractions that have become text
+
+
+def column_of(values: list[Any]) -> Column:
+    """Values of several types all become text."""
     types = set(map(type, values)) - {type(None)}
     if len(types) <= 1 and (kind := _TYPES.get(next(iter(types), str))):
         with suppress(OverflowError, UnicodeError):
-            return pa.array(values, kind), {}
+            return Column(pa.array(values, kind))
     listed, problems = bool(types.intersection(_LISTS)), {}
     cells: list[Any] = []
     for row, value in enumerate(values):
@@ -67,7 +74,13 @@ def column_of(values: list[Any]) -> tuple[pa.Array, dict[int, str]]:
         except ValueError as error:
             problems[row] = str(error)
             cells.append(None)
-    return pa.array(cells, pa.list_(pa.string()) if listed else pa.string()), problems
+    floats = np.array([*map(_is_fraction, values)])
+    return Column(pa.array(cells, pa.list_(pa.string()) if listed else pa.string()), problems, floats)
+
+
+def _is_fraction(value: Any) -> bool:
+    items = value if isinstance(value, _LISTS) else [value]
+    return any(isinstance(item, float | np.floating | Decimal) for item in items)
 
 
 def _values(records: Sequence[Record], keys: Sequence[str]) -> list[Any]:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from holdall.data.cells.text import Mask, blame_none, mask_of, without_missing
 from holdall.data.cells.times import Times
 from holdall.data.features import CycleFeature, Feature, Floats, IdFeature, NumberFeature, quantile_knots
-from holdall.data.kinds import Guess, guess, numbers_of, time_format
+from holdall.data.kinds import LIST_HINT, Guess, guess, numbers_of, time_format
 from holdall.data.schema import Spec
 from holdall.data.training.summaries import Sketch
 from holdall.data.training.survey import Survey
@@ -40,7 +40,7 @@ def kind_of(survey: Survey, name: str, given: Spec | None) -> Guess:
     option = tally.separator if given.kind == "list" else given.option
     if given.kind == "time" and option is None:
         option = time_format(name, pc.unique(without_missing(text).drop_null()), certain=True)
-    return Guess(Spec(given.kind, option), "as asked")
+    return Guess(Spec(given.kind, option), "as asked" + f", split at {option or '|'!r}" * (given.kind == "list"))
 
 
 def sampled_numbers(name: str, spec: Spec, survey: Survey) -> Floats:
@@ -65,7 +65,8 @@ def decide(name: str, found: Guess, survey: Survey, training: Mask, *, asked: bo
         if not sketch.most_repeated or (
             kind == "id" and max(repeats, sketch.repeated / sketch.distinct) < STRAY_REPEATS
         ):
-            return left_out("different in every row" if not sketch.repeated else "different in nearly every row")
+            rows = "nearly every row" if sketch.repeated else "every row"
+            return left_out(f"different in {rows}{LIST_HINT * found.reason.endswith(LIST_HINT)}")
         return Decision(name, (feature,), found.reason)
 
     numbers = sampled_numbers(name, found.spec, survey)

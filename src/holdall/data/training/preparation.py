@@ -85,20 +85,21 @@ def prepare(request: Request, progress: Progress) -> Prepared:
     label = Label(source.resolve(named, [known.label.column] if known else []), request.positive)
     if known and request.positive is None:
         label = replace(known.label, column=label.column)
+    elif known and label.column == known.label.column and label.positive != known.label.positive:
+        raise InputError(f"the first model says which value of {label.column!r} is positive; leave --positive out")
     weight, split_by = (
         name and source.resolve(name, known.kinds if known else ()) for name in (request.weight, request.split_by)
     )
     if label.column in (weight, split_by):
         raise InputError(f"{label.column!r} is the label, so it can neither weigh the rows nor split them")
     given = _given(request, source, {weight or "": "the weight", label.column: "the label"})
-    width = known.width if known else len(source.parts[0].names) if source.parts[0].headerless else None
+    width = known.width if known else _width_if_numbered(source)
     names = [*known.kinds] if known else [name for name in source.names if name not in (label.column, weight)]
     wanted = {name: given.get(name) for name in names if given.get(name) != Spec("drop")}
-    valid = (
-        None
-        if request.valid is None
-        else open_source(request.valid, Expected(label.column, (*wanted,), width), reading)
-    )
+    valid = None
+    if request.valid is not None:
+        valid = open_source(request.valid, Expected(label.column, (*wanted,), width), reading)
+        source = source.without(valid)
     surveyed = wanted | ({split_by: wanted.get(split_by)} if split_by else {})
     survey = Survey(source, surveyed, Targets(label, weight), BadRows(skip=reading.skip_bad_rows), progress)
 
@@ -124,8 +125,10 @@ def prepare(request: Request, progress: Progress) -> Prepared:
             else Decision(name, (), "as asked")
             for name in names
         ]
-        encoding = _encoding(source, survey.label, decisions, {name: each.spec for name, each in found.items()}, width)
-    sample = encoding.encode(Batch(survey.sample, len(survey.sample_labels), str))
+        encoding = _encoding(source, survey, decisions, {name: each.spec for name, each in found.items()}, width)
+    sampled = Batch(survey.sample, len(survey.sample_labels), str)
+    sampled.marks = dict.fromkeys(survey.sample, ".")  # its numbers are in their plain spelling already
+    sample = encoding.encode(sampled)
     values = sum(ids_per_bag(encoding, sample).values())
     stream = Stream(encoding, survey, split, weight=weight, skip=reading.skip_bad_rows, values_a_row=values)
     if valid:
@@ -136,6 +139,10 @@ def prepare(request: Request, progress: Progress) -> Prepared:
 def ids_per_bag(encoding: Encoding, rows: Rows) -> dict[str, float]:
     features = encoding.features.items()
     return {table: float(np.mean(lengths_of(rows[table]))) if each.kind == "list" else 1.0 for table, each in features}
+
+
+def _width_if_numbered(source: Source) -> int | None:
+    return len(source.names) if source.names == [str(place) for place in range(len(source.names))] else None
 
 
 def _given(request: Request, source: Source, taken: dict[str, str]) -> dict[str, Spec]:
@@ -170,7 +177,7 @@ def _decisions_of(encoding: Encoding, source: Source, targets: Sequence[str | No
 
 
 def _encoding(
-    source: Source, label: Label, decisions: Sequence[Decision], specs: dict[str, Spec], width: int | None
+    source: Source, survey: Survey, decisions: Sequence[Decision], specs: dict[str, Spec], width: int | None
 ) -> Encoding:
     features = [feature for decision in decisions for feature in decision.features]
     if not features:
@@ -181,5 +188,7 @@ def _encoding(
             f"{source} gives {len(features):,} features and the limit is {MAX_FEATURES}; --drop some columns"
         )
     options = {each.column: option for each in features if (option := specs[each.column].option) not in (None, "", "|")}
+    numbers = [each.column for each in features if each.kind == "number"]
+    options |= {column: "," for column in numbers if survey.tallies[column].marks == {","}}
     # Tables are numbered because a column's name may hold anything, and a state_dict key may not.
-    return Encoding(label, {f"t{place}": each for place, each in enumerate(features)}, options, width)
+    return Encoding(survey.label, {f"t{place}": each for place, each in enumerate(features)}, options, width)

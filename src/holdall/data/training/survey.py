@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from holdall.data.batch import BadRows, Batch
 from holdall.data.cells.ids import Lists, as_ids
-from holdall.data.cells.numbers import plain
+from holdall.data.cells.numbers import Mark
 from holdall.data.cells.shapes import is_list, joined, lengths_of
-from holdall.data.cells.text import Mask, as_text, blame_none, holds
+from holdall.data.cells.text import Mask, as_text, blame_none, holds, matches
 from holdall.data.schema import Spec
 from holdall.data.source import Progress, Source
 from holdall.data.targets import Classes, Targets
@@ -24,7 +24,8 @@ from holdall.errors import InputError
 CHUNK_ROWS = 4_096  # the rows that are shuffled together, at the coarsest
 SAMPLE_ROWS = 100_000  # more find rarer spellings and weaker effects, and hold more text in memory
 SAMPLE_CELLS = 5_000_000
-SEPARATORS = "|;,\t "  # of a column that is said to hold lists; the first that occurs is taken
+SEPARATORS = "|;,\t"  # of a column that is said to hold lists; the first that occurs is taken
+SPACED_NUMBERS = r"^\d+( \d+)+$"  # failing those, a blank is, but not between words: Sci Fi is one item
 
 
 class Tally:
@@ -35,6 +36,7 @@ class Tally:
         self.cells = Sketch()
         self._items: Sketch | None = None
         self.stored_as_lists, self.checksum = False, 0
+        self.marks: set[Mark] = set()  # that the files show
         self.misfits, self.why_misfit, self._filled = 0, "", 0
 
     @property
@@ -50,11 +52,12 @@ class Tally:
         cells = batch.columns[name] if good.all() else batch.columns[name].filter(good)
         for _, rows, why in (fault for fault in batch.misfits if fault.column == name):
             self.misfits, self.why_misfit = self.misfits + int(rows.sum()), why(int(rows.argmax()))
+        self.marks |= {batch.marks[name]} if name in batch.marks else set()
         self._filled += int((lengths_of(cells) > 0).sum()) if is_list(cells.type) else len(cells) - cells.null_count
         if is_list(cells.type):
             self.stored_as_lists, cells = True, joined(cells, self.separator or "|")
         if pa.types.is_string(cells.type):
-            self.separator = self.separator or next((each for each in SEPARATORS if holds(cells, each.encode())), None)
+            self.separator = self.separator or _separator_in(cells)
             if not self._items and holds(cells, b"[" + (self.separator or "|").encode()):
                 self._items = deepcopy(self.cells)
         if self._items:
@@ -68,9 +71,14 @@ class Tally:
         cells = batch.columns[name].take(rows)
         if is_list(cells.type):
             return joined(cells, self.separator or "|")
-        mark = batch.marks.get(name) if not self._spec or self._spec.kind == "number" else None
-        cells = plain(cells, mark) if mark else cells
+        if name in batch.marks and (not self._spec or self._spec.kind == "number"):
+            cells = batch.plain(name).take(rows)
         return cells if pa.types.is_string(cells.type) else as_text(cells)
+
+
+def _separator_in(cells: pa.Array) -> str | None:
+    found = next((each for each in SEPARATORS if holds(cells, each.encode())), None)
+    return found or (" " if holds(cells, b" ") and matches(cells, SPACED_NUMBERS).any() else None)
 
 
 class Survey:
