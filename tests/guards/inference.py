@@ -1,0 +1,125 @@
+"""Work for the kernels that run without torch: those of graphs, and those that read columns."""
+
+import random
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import holdall
+from holdall import HoldallError
+from holdall.graph import ops
+from holdall.graph.ir import constant
+from holdall.graph.passes import optimize
+from holdall.kernels import terms
+from holdall.kernels.cpu import columns, hashing
+from holdall.kernels.rows import ABSENT
+from tests.cases import QUANTIZED
+from tests.graph.export import cases
+from tests.graph.graphs import BATCH, given, graph_of, interpret, layer, model_of, random_graph, random_inputs, weights
+from tests.guards.apart import Apart
+from tests.guards.batches import SIZES, spoil
+from tests.guards.training import KINDS_OF_MODEL, draw_dlrm
+
+THREADS = [1, 3]
+
+
+def text_and_numbers(rng, seed):
+    numbers = np.random.default_rng(seed)
+    for _ in range(40):
+        offsets = np.cumsum([0, *numbers.integers(rng.choice([1, 4, 16, 80]), size=rng.choice(SIZES))], dtype=np.int32)
+        data = numbers.integers(256, size=offsets[-1], dtype=np.uint8)
+        hashes = hashing.xxh64(offsets, data)
+        assert columns.has_any(data, b"\0,9") == bool(np.isin(data, [*b"\0,9"]).any())
+        keys, counts = np.zeros(slots := rng.choice([2, 8, 64]), np.uint64), np.zeros(slots, np.uint8)
+        assert columns.count_hashes(hashes, 2**63, keys, counts, slots - 1)[1] == slots - 1 - np.count_nonzero(counts)
+        knots = np.sort(numbers.normal(size=rng.choice(SIZES[1:])))
+        assert columns.places_among(np.array([*knots, np.inf]), knots).tolist() == [*range(len(knots) + 1)]
+        if len(offsets) > 1:
+            spoil(rng, offsets, len(data) + 1)
+            with pytest.raises(HoldallError, match="offsets"):
+                hashing.xxh64(offsets, data)
+
+
+def spoil_each(rng, apart, inputs, times):
+    """Each input of integers in turn."""
+    for number in [number for number, x in enumerate(inputs) if x.dtype in (np.int32, np.int64)] * times:
+        spoilt = [*map(np.copy, inputs)]
+        spoil(rng, spoilt[number], rng.choice([5, cases.ROWS, 1 + max(map(len, inputs))]))
+        with suppress(HoldallError):
+            apart.run(spoilt, rng.choice(THREADS))
+
+
+@cache
+def _small_graph():
+    """A step of each kind, and no more, so that it compiles quickly."""
+    x, picks = given("x", BATCH, 3, 23), given("picks", BATCH, dtype="int32")
+    ids, offsets = given("ids", cases.COUNT, dtype="int64"), given("offsets", BATCH + 1, dtype="int64")
+    checked = ops.CheckOffsets(cases.COUNT, ("a",))(offsets)
+    known = constant("keys", np.arange(0, 14, 2)), constant("rows", np.arange(7, dtype=np.int32))
+    feature = ops.Feature("a", "a", "fp32", 3, "sum", padding=ABSENT)
+    outputs = [
+        ops.Lookup((feature,))(weights(cases.ROWS, 3), ops.Search(("a",))(ids, *known, checked), checked),
+        ops.Gather(0, False, "a test")(weights(5, 7), picks),
+        ops.Require("picks must be small")(picks, ops.apply("lt", picks, 5)),
+        ops.Reduce("add", 2, terms.Argument(0, "float32"))(x),
+        ops.Scan(0)(ops.Range(0, BATCH)()),
+        ops.Pairs(True, False)(x),
+        layer(ops.Reshape((BATCH, 69))(x), 83),
+    ]
+    return Apart(model_of(optimize(graph_of([x, picks, ids, offsets], *outputs), "int8")))
+
+
+def every_step(rng, seed):
+    for batch in (*SIZES, 70):
+        x, picks = np.random.default_rng(seed).normal(size=(batch, 3, 23)), np.arange(batch, dtype=np.int32) % 5
+        inputs = [x.astype(np.float32), picks, *cases.bags(batch)]
+        assert all(np.isfinite(each).all() for each in _small_graph().run(inputs, rng.choice(THREADS)))
+        spoil_each(rng, _small_graph(), inputs, 5)
+
+
+@cache
+def _graph(seed):
+    graph = random_graph(seed)
+    return graph, Apart(model_of(graph if seed % 4 == 3 else optimize(graph)))
+
+
+def graphs(rng, seed):
+    graph, apart = _graph(seed)
+    for batch in (0, 1, *rng.sample(range(2, 50), 2)):
+        inputs = random_inputs(graph, **(sizes := {"batch": batch, "length": rng.randint(1, 5)}))
+        cases.assert_same(apart.run(inputs, rng.choice(THREADS)), interpret(graph, inputs, **sizes), 1e-4)
+
+
+def operators(rng, seed):
+    """The graphs that use every operator and row format, against the same steps in an arena."""
+    model, calls, *tolerances = cases.case(name := cases.NAMES[seed % len(cases.NAMES)])
+    apart = Apart(model)
+    for inputs, wanted in zip(calls, cases.expected(name), strict=True):
+        cases.assert_same(apart.run(inputs, rng.choice(THREADS)), wanted, *tolerances)
+        spoil_each(rng, apart, inputs, 10)
+
+
+@cache
+def _compiled(seed):
+    model, batches, dense = draw_dlrm(rng := random.Random(seed), KINDS_OF_MODEL[seed // 2 % 3])
+    model = holdall.quantize(model, rng.choice(QUANTIZED)) if seed % 2 else model
+    example = torch.randn(4, dense), batches.good(4)
+    compiled = holdall.compile(model.eval(), example, dense=["fp32", "fp16", "int8"][seed % 3])
+    return compiled, Apart(compiled), batches, dense
+
+
+def compiled_model(rng, seed):
+    compiled, apart, batches, dense = _compiled(seed)
+
+    def call(batch):
+        x, got = torch.randn(batch.stride(), dense), []
+        with suppress(HoldallError):  # the model itself must then refuse the batch too
+            got = apart.run([each.detach().numpy() for each in compiled._flatten([x, batch], {})], 3)
+        cases.assert_same(got, [compiled(x, batch)], 0)
+
+    for batch in batches.sound():
+        call(batch)
+    batches.try_corrupt(call)
