@@ -1,4 +1,5 @@
 import json
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,7 @@ import safetensors.numpy
 
 from holdall.errors import InputError
 from holdall.graph.stored import folder
-from holdall.graph.stored.atomic import temporary_in
+from holdall.graph.stored.atomic import draft_in, temporary_in
 from holdall.graph.stored.folder import write_folder
 
 
@@ -120,6 +121,16 @@ def test_a_first_save_that_was_killed_does_not_block_the_next(model):
     (model / "manifest.json").rename(temporary_in(model))
     write_folder(model, parts(2))
     assert read_folder(model, ["part"])[0][0] == {"n": 2}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="with no locks, they may be those of a save that is under way")
+def test_a_save_removes_what_killed_ones_left_and_nothing_of_anyone_else(model):
+    left, theirs = [temporary_in(model), model / "part-0123456789ab.json"], model / "notes-0123456789ab.json"
+    for file in (*left, theirs):
+        file.write_text("{}")
+    with draft_in(model) as draft:
+        write_folder(model, parts(2))
+        assert [file.exists() for file in (*left, theirs, Path(draft.name))] == [False, False, True, True]
 
 
 def test_line_ends_may_change(model):

@@ -31,6 +31,7 @@ def draft_in(folder: Path) -> Iterator[BinaryIO]:
     path = temporary_in(folder)
     try:
         with path.open("xb") as file:
+            _lock(file.fileno(), waits=True)  # which tells it from a draft whose writer was killed
             yield file
     finally:
         path.unlink(missing_ok=True)
@@ -61,15 +62,28 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """Waits for any other, where the file system has locks."""
+def sole_writer(folder: Path) -> Iterator[bool]:
+    """Waits for any other, where the file system has locks, and says whether it has."""
     with _opened(folder) as descriptor:
-        if sys.platform != "win32":
-            import fcntl
+        yield _lock(descriptor, waits=True)
 
-            with suppress(OSError, ValueError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+
+def remove_if_abandoned(path: Path) -> None:
+    """Unless it is a draft that someone is still writing."""
+    with suppress(OSError), path.open("rb") as file:
+        if _lock(file.fileno(), waits=False):
+            path.unlink()
+
+
+def _lock(descriptor: int, *, waits: bool) -> bool:
+    """Until it is closed."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError, ValueError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
 
 
 @contextmanager

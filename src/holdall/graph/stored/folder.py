@@ -17,7 +17,15 @@ from numpy.typing import NDArray
 
 from holdall.errors import InputError
 from holdall.graph.stored import arrays, documents
-from holdall.graph.stored.atomic import TEMPORARY, draft_in, publish, require_writable, sole_writer, temporary_in
+from holdall.graph.stored.atomic import (
+    TEMPORARY,
+    draft_in,
+    publish,
+    remove_if_abandoned,
+    require_writable,
+    sole_writer,
+    temporary_in,
+)
 from holdall.graph.stored.manifest import MANIFEST, Entry, Listing, examining, files_in, read_manifest, write_manifest
 
 Part = tuple[Any, Mapping[str, NDArray[Any]]]  # a JSON document and its arrays
@@ -42,7 +50,9 @@ def require_replaceable(path: Path) -> Listing:
 def write_folder(path: Path, parts: Mapping[str, Part]) -> None:
     """Save a model. If this fails or is killed, `path` holds what it did before. Files not ours are left alone."""
     if path.is_dir():
-        with sole_writer(path):
+        with sole_writer(path) as locked:
+            if locked:  # or they may be those of a save that is under way
+                _remove_leftovers(path, parts)
             return _replace(path, parts)
     require_replaceable(path)
     staging = temporary_in(path.resolve().parent)
@@ -73,6 +83,15 @@ def read_folder(path: Path, names: Collection[str], *, verify: bool) -> dict[str
         if read_manifest(path) == listing:
             raise
     return read_folder(path, names, verify=verify)  # it was replaced meanwhile
+
+
+def _remove_leftovers(path: Path, parts: Collection[str]) -> None:
+    """A save that was killed leaves drafts and files of these parts, as large as a model, that no manifest lists."""
+    listing = require_replaceable(path)
+    for file in path.iterdir():
+        ours = file.name.startswith(".") or file.name.rpartition("-")[0] in {*parts, *listing}
+        if ours and _LEFT_BY_A_KILL.fullmatch(file.name) and file.name not in files_in(listing) and file.is_file():
+            remove_if_abandoned(file)
 
 
 def _replace(path: Path, parts: Mapping[str, Part]) -> None:
