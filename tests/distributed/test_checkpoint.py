@@ -158,6 +158,13 @@ def spoil(path, change):
     path.write_bytes(change(path.read_bytes()))
 
 
+def forge(text, change):
+    """Changes what the manifest says of its last tensor, and gives it a checksum that holds."""
+    document = manifest.read(text.parent)
+    change([*document["tensors"].values()][-1])
+    manifest.publish(text.parent, document["data"], document)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -169,6 +176,9 @@ def spoil(path, change):
         (lambda _, text: spoil(text, lambda content: content.replace(b'"start": 0', b'"start": 4')), "checksum"),
         (lambda _, text: spoil(text, lambda content: content.replace(b'"version": 1', b'"version": 2')), "newer"),
         (lambda _, text: text.write_text("[]"), "not holdall's"),
+        (lambda _, text: forge(text, lambda tensor: tensor["chunks"].clear()), "leave a gap"),
+        (lambda _, text: forge(text, lambda tensor: tensor.update(dtype="save")), "unknown dtype"),
+        (lambda _, text: forge(text, lambda tensor: tensor["chunks"][0].update(start=2**62)), "cut short"),
     ],
 )
 def test_a_damaged_checkpoint_changes_nothing(tmp_path, damage, message):

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.optim import Optimizer
 
-from holdall.distributed import chunks, guards, ids, manifest, optimizers
+from holdall.distributed import chunks, contents, guards, ids, manifest, optimizers
 from holdall.distributed.listed import Listing, Selection
 from holdall.distributed.materialize import Materialization
 from holdall.distributed.replicas import is_averaged
@@ -65,14 +65,14 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             listed |= {
                 prefix + name: rows for prefix, each in tables.items() for name, rows in listings[each.weight].index()
             }
-            contents = {
+            rest = {
                 "model": {key: each for key, each in state.items() if not isinstance(each, Tensor)},
                 "optimizers": [optimizers.described(each, job.names(), add) for each in job.optimizers],
                 "extra": extra,
             }
-            contents = {name: manifest.encoded(part, name) for name, part in contents.items()}
+            rest = {name: manifest.encoded(part, name) for name, part in rest.items()}
             data = stack.enter_context(manifest.new_data(job.path)) if job.rank == 0 else ""
-        writer = chunks.Writer(job.path, job.agree(data), job.rank, contents | {"lists": lists}, listed)
+        writer = chunks.Writer(job.path, job.agree(data), job.rank, rest | {"lists": lists}, listed)
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True, **_FLAT)
         job.run(state_dict_saver.save, tensors, storage_writer=writer, planner=planner)
     for table in tables.values():
@@ -86,19 +86,23 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     """
     job = _Job("loading a checkpoint", path, model, optimizer)
     with job.together():
-        document = manifest.read(job.path) if job.rank == 0 else {}
+        document = contents.read(job.path) if job.rank == 0 else {}
     document = job.agree(document)
-    document |= {name: manifest.decoded(document[name]) for name in ("model", "optimizers", "extra")}
-    reader, tensors, lists = chunks.Reader(job.path, document), dict[str, Tensor](), document.get("lists", {})
+    reader = chunks.Reader(job.path / document["data"], document["tensors"])
+    tensors, lists = dict[str, Tensor](), document.get("lists", {})
 
     def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
         if parameter in selections and tensor.dim():
             selections[parameter].add(key, tensor)
             return
+        tensors[key] = whole = _whole(key, tensor, parameter)
+        if [*whole.shape] != reader.shape(key):
+            raise InputError(
+                f"{key} must have the shape {[*whole.shape]}, but has {reader.shape(key)} in the checkpoint"
+            )
         if directory := directory_of(parameter):  # a table on disk, which gets all the rows of one that was in memory
             directory.reserve(tensor, range(directory.rows))
             directory.store.will_change()  # type: ignore[union-attr]
-        tensors[key] = _whole(key, tensor, parameter)
 
     with job.together():
         tables = job.tables()
@@ -209,8 +213,10 @@ def _require_fit(state: dict[str, Any], document: dict[str, Any], tables: dict[s
         if keys:
             more = f" and {len(keys) - 1} more" * (len(keys) > 1)
             raise InputError(f"the {holder} has {min(keys)}{more}, which the {other} lacks")
+    if odd := stored.keys() ^ dict(_tensors(state)).keys() or {f"model/{key}" for key in document["model"]} & {*stored}:
+        raise InputError(f"{min(odd)[6:]} is a tensor in just one of the model and the checkpoint")
     for key, tensor in _tensors(state):
-        dtype, shape, prefix = getattr(torch, stored[key]["dtype"]), stored[key]["shape"], key.removesuffix("weight")
+        dtype, shape, prefix = getattr(torch, stored[key].dtype), [*stored[key].shape], key.removesuffix("weight")
         if prefix in lists and prefix in tables:
             continue
         if prefix in lists or (prefix in tables and tables[prefix].config.id_map):

@@ -7,6 +7,7 @@ row-major order, and moves a *run* of rows at a time, each with a CRC-32.
 import math
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -28,20 +29,12 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from holdall.distributed import manifest
+from holdall.distributed.contents import Chunk, Stored, damaged, file_of
 from holdall.errors import InputError
 
 RUN_BYTES = 16 * 2**20  # larger runs take more memory to read, and smaller ones a longer manifest
 
 T = TypeVar("T")
-
-
-class Chunk(NamedTuple):
-    origin: list[int]  # in the whole tensor
-    shape: list[int]
-    rank: int  # whose file has it
-    start: int  # there
-    run_rows: int
-    checksums: list[int]
 
 
 class _Plans:
@@ -89,7 +82,7 @@ class Writer(_Plans, StorageWriter):
             for first in range(0, shape[0] if shape else 1, run_rows) if math.prod(shape) else ():
                 file.write(content := _bytes(read(first, first + run_rows).contiguous().cpu()))
                 checksums.append(crc32(content))
-            chunk = Chunk(origin, shape, self._rank, start, run_rows, checksums)
+            chunk = Chunk((*origin,), (*shape,), self._rank, start, run_rows, (*checksums,))
             results.append(WriteResult(MetadataIndex(key), file.tell() - start, chunk))
 
         with (self._path / self._data / f"{self._rank}.bin").open("xb") as file:
@@ -112,7 +105,7 @@ class Writer(_Plans, StorageWriter):
             for key, (dtype, shape) in sorted(kinds.items())
         }
         for result in (result for own in results for result in own if result.size_in_bytes):
-            tensors[result.index.fqn]["chunks"].append(result.storage_data._asdict())
+            tensors[result.index.fqn]["chunks"].append(asdict(result.storage_data))
         manifest.publish(self._path, self._data, self._contents | {"tensors": tensors})
 
 
@@ -121,18 +114,16 @@ def rows_between(tensor: Tensor, start: int, stop: int) -> Tensor:
 
 
 class Reader(_Plans, StorageReader):
-    def __init__(self, path: Path, document: dict[str, Any]) -> None:
-        self._folder, self._tensors = path / document["data"], document["tensors"]
-        self._chunks = {key: [Chunk(**chunk) for chunk in each["chunks"]] for key, each in self._tensors.items()}
+    def __init__(self, folder: Path, tensors: dict[str, Stored]) -> None:
+        self._folder, self._tensors = folder, tensors
+        self._chunks = {key: each.chunks for key, each in tensors.items()}
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         def described(key: str) -> TensorStorageMetadata:
             chunks = [
                 ChunkStorageMetadata(torch.Size(each.origin), torch.Size(each.shape)) for each in self._chunks[key]
             ]
-            return TensorStorageMetadata(
-                TensorProperties(self._dtype(key)), torch.Size(self._tensors[key]["shape"]), chunks
-            )
+            return TensorStorageMetadata(TensorProperties(self._dtype(key)), torch.Size(self.shape(key)), chunks)
 
         return Metadata({key: described(key) for key in self._tensors})
 
@@ -156,11 +147,13 @@ class Reader(_Plans, StorageReader):
         return _done(None)
 
     def shape(self, key: str) -> list[int]:
-        return self._tensors[key]["shape"]  # type: ignore[no-any-return]
+        return [*self._tensors[key].shape]
 
     def rows(self, key: str, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         """Of a tensor that is cut by rows alone: some at a time, each time with their place among them."""
         for chunk in self._chunks[key]:
+            if [*chunk.shape[1:]] != self.shape(key)[1:]:
+                raise InputError(f"the checkpoint has {key} cut by columns, which a list of rows cannot be")
             begin, end = max(start - chunk.origin[0], 0), min(stop - chunk.origin[0], chunk.shape[0])
             for at, rows in self._read(key, chunk, begin, end) if begin < end else ():
                 yield chunk.origin[0] + begin + at - start, rows
@@ -178,20 +171,18 @@ class Reader(_Plans, StorageReader):
         yield from self._read(key, chunk, begin, end) if math.prod(item.lengths) else ()
 
     def _read(self, key: str, chunk: Chunk, begin: int, end: int) -> Iterator[tuple[int, Tensor]]:
-        (height, *row), name, dtype = chunk.shape or [1], self._folder / f"{chunk.rank:d}.bin", self._dtype(key)
-        if not name.is_file():
-            raise InputError(f"{name} is missing: copy the whole checkpoint, to a file system that all ranks share")
+        (height, *row), name, dtype = chunk.shape or [1], file_of(self._folder, chunk.rank), self._dtype(key)
         buffer = torch.empty(min(chunk.run_rows, height), *row, dtype=dtype, device="cpu")
         with name.open("rb") as file:
             for first in range(begin - begin % chunk.run_rows, end, chunk.run_rows):
                 content = _bytes(rows := buffer[: height - first])
                 file.seek(chunk.start + first * buffer[0].nbytes)
                 if file.readinto(content) < len(content) or crc32(content) != chunk.checksums[first // chunk.run_rows]:
-                    raise InputError(f"{name} is damaged or cut short, in {key}: nothing can be loaded from it")
+                    raise damaged(name, key)
                 yield max(first - begin, 0), rows[max(begin - first, 0) : end - first]
 
     def _dtype(self, key: str) -> torch.dtype:
-        return getattr(torch, self._tensors[key]["dtype"])  # type: ignore[no-any-return]
+        return getattr(torch, self._tensors[key].dtype)  # type: ignore[no-any-return]
 
 
 def _bytes(tensor: Tensor) -> memoryview:

@@ -87,6 +87,7 @@ class Selection:
         shape = [config.num_embeddings if config.id_map else saved["rows"], *reader.shape(self._weight_key)[1:]]
         if shape != [config.num_embeddings, config.embedding_dim]:
             raise InputError(f"table {config.name!r} has another shape in the checkpoint, {shape}")
+        self._length = reader.shape(f"{prefix}ids")[0]
         self._block = shard.block if shard else Block(range(config.num_embeddings), range(config.embedding_dim))
 
         own = _hashes_of(table) if config.id_map else self._block.rows
@@ -95,7 +96,10 @@ class Selection:
         near = [n for n, part in enumerate(parts) if part.rows and part.lowest < own.stop and part.highest >= own.start]
         first, last = (int(starts[near[0]]), int(starts[near[-1] + 1])) if near else (0, 0)
         ids = reader.array(f"{prefix}ids", first, last)
-        start, stop = np.searchsorted(routing.hashes(ids) if config.id_map else ids, [own.start, own.stop]).tolist()
+        keys = routing.hashes(ids) if config.id_map else ids
+        if (keys[1:] < keys[:-1]).any():
+            raise InputError(f"the checkpoint has the rows of table {config.name!r} out of order")
+        start, stop = np.searchsorted(keys, [own.start, own.stop]).tolist()
         self._first, ids = first + start, ids[start:stop]
         self._index: dict[str, Any] = {"seed": np.array(self._seed, np.int64)}
         if config.id_map:
@@ -103,6 +107,8 @@ class Selection:
         else:
             self._targets = ids - own.start
             self._index["initialized"] = bits_for(self._targets, len(own))
+        if table._directory:
+            table._directory.checked(self._index, "the checkpoint")
         self._copies: list[tuple[str, Tensor]] = []
         self.add(self._weight_key, table.weight)
 
@@ -125,6 +131,8 @@ class Selection:
 
     def add(self, key: str, target: Tensor) -> None:
         """Check a tensor's part now, and copy it later."""
+        if self._reader.shape(key) != (shape := [self._length, self._table.config.embedding_dim][: target.dim()]):
+            raise InputError(f"{key} must have the shape {shape}, but has {self._reader.shape(key)} in the checkpoint")
         for _ in self._reader.rows(key, self._first, self._first + len(self._targets)):
             pass
         self._copies.append((key, target))

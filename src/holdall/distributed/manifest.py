@@ -34,7 +34,7 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError(f"{MANIFEST} is not holdall's")
         if document.get("version") != VERSION:
             raise ValueError(f"it has the version {document.get('version')!r}, which takes a newer holdall")
-        if document.pop("crc32", None) != _checksum(document) or not _DATA.fullmatch(document["data"]):
+        if document.pop("crc32", None) != _checksum(document) or not _DATA.fullmatch(str(document.get("data"))):
             raise ValueError(f"{MANIFEST} does not match its checksum")
     except (ValueError, RecursionError) as error:
         raise InputError(f"cannot load the checkpoint at {path}: {error}") from None
@@ -84,8 +84,12 @@ def encoded(value: Any, where: str) -> Any:
 
 
 def decoded(value: Any) -> Any:
+    """Raises `ValueError` for what `encoded` could not have written."""
     if isinstance(value, dict):
-        return {key: decoded(each) for key, each in value.get(_PAIRS, value.items())}
+        try:
+            return {key: decoded(each) for key, each in value.get(_PAIRS, value.items())}
+        except TypeError:
+            raise ValueError(f"it has {_PAIRS} that are not pairs of a key and a value") from None
     return [*map(decoded, value)] if isinstance(value, list) else value
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from holdall.distributed.contents import Stored, state_key
 from holdall.errors import InputError
 from holdall.nn.shard import shard_of
 from holdall.nn.storage import allocate
@@ -29,7 +30,7 @@ def described(optimizer: Optimizer, names: Names, add: Add) -> dict[str, Any]:
                 own = {key: each for key, each in state.items() if isinstance(each, Tensor)}
                 states[name] = {"tensors": [*own], "rest": {key: state[key] for key in state if key not in own}}
                 for key, each in own.items():
-                    add(_key(name, key), each, parameter)
+                    add(state_key(name, key), each, parameter)
     return {"class": type(optimizer).__name__, "groups": groups, "state": states}
 
 
@@ -37,7 +38,7 @@ def make_room(
     optimizer: Optimizer,
     names: Names,
     saved: dict[str, Any],
-    stored: dict[str, Any],
+    stored: Mapping[str, Stored],
     add: Add,
     listed: Container[Tensor],
 ) -> Callable[[], None]:
@@ -49,21 +50,25 @@ def make_room(
         odd = [name for own, other in zip(ours, theirs, strict=False) for name in sorted(own ^ other)]
         detail = f"they differ in {odd[0]}" if odd else f"it has {len(ours)} and not {len(theirs)}"
         raise InputError(f"the optimizer's parameter groups are not those of the checkpoint: {detail}")
+    for group, settings in zip(optimizer.param_groups, saved["groups"], strict=True):
+        _require_settings(group, settings)
 
     states = {}
     for parameter, group in _with_groups(optimizer, saved):
         if state := saved["state"].get(name := names[parameter]):
             states[parameter] = dict(state["rest"])
             for key in state["tensors"]:
-                shape = stored[_key(name, key)]["shape"]
+                shape = stored[state_key(name, key)].shape
                 if shape and (parameter in listed or directory_of(parameter)):
                     room = new_state(
                         parameter.shape[: len(shape)], parameter, group.get("initial_accumulator_value", 0)
                     )
                 else:
-                    room = _room(parameter, stored[_key(name, key)], optimizer.state.get(parameter, {}).get(key), group)
+                    room = _room(
+                        parameter, stored[state_key(name, key)], optimizer.state.get(parameter, {}).get(key), group
+                    )
                 states[parameter][key] = room
-                add(_key(name, key), room, parameter)
+                add(state_key(name, key), room, parameter)
 
     def install() -> None:
         optimizer.state.clear()
@@ -86,19 +91,23 @@ def _members(optimizer: Optimizer, names: Names) -> list[list[str]]:
     return [[names[each] for each in group["params"]] for group in optimizer.param_groups]
 
 
+def _require_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Those that are converted or used as they load. What the rest may be is for the optimizer to say."""
+    for key, value in saved.items():
+        is_number = isinstance(group.get(key), Tensor) or key == "initial_accumulator_value"
+        if not isinstance(value, int | float if is_number else list if isinstance(group.get(key), tuple) else object):
+            raise InputError(f"the optimizer's {key} cannot be {value!r}, as the checkpoint has it")
+
+
 def _with_groups(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
     """Each parameter, and its group as it was saved."""
     for own, group in zip(optimizer.param_groups, saved["groups"], strict=True):
         yield from ((parameter, group) for parameter in own["params"])
 
 
-def _key(parameter: str, variable: str) -> str:
-    return f"optimizer/{parameter}/{variable}"
-
-
-def _room(parameter: Tensor, stored: dict[str, Any], present: object, group: dict[str, Any]) -> Tensor:
+def _room(parameter: Tensor, stored: Stored, present: object, group: dict[str, Any]) -> Tensor:
     """The present tensor if it fits, or there would be two of them for a while."""
-    shape, dtype, shard = tuple(stored["shape"]), getattr(torch, stored["dtype"]), shard_of(parameter)
+    shape, dtype, shard = stored.shape, getattr(torch, stored.dtype), shard_of(parameter)
     shape = parameter.shape[: len(shape)] if shard and not shard.is_replica else shape
     if isinstance(present, Tensor) and (present.shape, present.dtype) == (shape, dtype) and not present.is_meta:
         return present
