@@ -171,7 +171,8 @@ class Training(Save):
         return read_manifest(place / "model"), visible(place / "model").get("report.html")
 
     def judge(self, found, old, new, ending):
-        assert found in (old, new, (new[0], None), (old[0], None))
+        """The report follows the model. Until it is there the checkpoint stays, so the run counts as unfinished."""
+        assert found in (old, new, (new[0], None)) or (found, ending) == ((new[0], old[1]), "killed")
 
     def judge_failure(self, place, found, old, names):
         assert not [*place.rglob(".holdall-*")]

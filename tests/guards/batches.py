@@ -16,14 +16,15 @@ SIZES = [0, 1, 2, 3, 7, 16, 33]
 class Batches:
     """Of one pair of index types, since each is a kernel of its own. The first and last rows come up often."""
 
-    def __init__(self, rng, keys, rows):
+    def __init__(self, rng, keys, rows, weighted=True):
         self.rng, self.keys, self.rows, self.dtypes = rng, [*keys], rows, rng.choices(INDICES, k=2)
+        self.weighted = weighted
 
     def good(self, size):
         longest = self.rng.choice([1, 2, 5, 40 if size < 100 else 9])
         offsets = torch.cat([torch.zeros(1), torch.randint(longest + 1, [size * len(self.keys)]).cumsum(0)])
         ids = torch.randint(-1, self.rows + 1, [int(offsets[-1])]).clamp(0, self.rows - 1).to(self.dtypes[0])
-        weights = torch.randn(len(ids), requires_grad=True)
+        weights = torch.randn(len(ids), requires_grad=True) if self.weighted else None
         return holdall.KeyedJaggedTensor(self.keys, ids, weights, offsets=offsets.to(self.dtypes[1]))
 
     def sound(self):

@@ -3,8 +3,9 @@
 import _ctypes
 import ctypes
 import sys
+from itertools import product
+from mmap import PAGESIZE
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -35,7 +36,11 @@ def install():
 
 def guard(side):
     """That side of each buffer from now on."""
-    ctypes.c_int.in_dll(_library, "guard_the_start").value = side == "start"
+    _guards_the_start().value = side == "start"
+
+
+def _guards_the_start():
+    return ctypes.c_int.in_dll(_library, "guard_the_start")
 
 
 def _address(symbol):
@@ -86,16 +91,25 @@ def _remove_slack():
 
 
 def _separate_workspaces():
-    """Each array of each thread's workspace gets a block of its own, which lasts until the next launch."""
-    sizes, arrays = [], []
+    """A gradient's workspaces are cut from one block. Their sizes grow here, to make room for a guard after each."""
+    plain, planned = grouping.borrow, []
 
     def measure(*arguments):
         with mock.patch.object(chains, "CACHE_LINE", 1):
-            sizes[:], arrays[:] = chains.workspace_sizes(*arguments), []
-        return sizes
+            sizes = np.array(chains.workspace_sizes(*arguments))
+        whole = sizes + -sizes % PAGESIZE
+        guards = np.cumsum(whole + PAGESIZE) - PAGESIZE
+        starts = guards - (whole if _guards_the_start().value else sizes)
+        planned.append((starts[0], guards))
+        return np.diff([*starts, guards[-1] + PAGESIZE + starts[0]]).tolist()
 
-    def new(*_):
-        arrays.extend(own := [np.empty(size, np.uint8) for size in sizes])
-        return chains.Workspace.new(*(array.ctypes.data for array in own))
+    def borrow(size):
+        if not planned:
+            return plain(size)
+        first, guards = planned.pop()
+        block = plain(size + first + -first % PAGESIZE)
+        for start, guard in product(range(0, size, guards[-1] + PAGESIZE), guards.tolist()):
+            assert not _library.mprotect(ctypes.c_void_p(block.ctypes.data + start + guard), PAGESIZE, 0)
+        return block[first:][:size]
 
-    grouping.workspace_sizes, grouping.Workspace = measure, SimpleNamespace(new=new, array=chains.Workspace.array)
+    grouping.workspace_sizes, grouping.borrow = measure, borrow

@@ -73,6 +73,22 @@ def bags(rng, seed):
         batches.try_corrupt(small)
 
 
+def small_lookups(rng, seed):
+    """Without gradients or weights, one like the last takes a shorter way."""
+    rows = rng.choice([1, 3, 50])
+    tables = holdall.EmbeddingBagCollection(draw_configs(rng, rows))
+    batches = Batches(rng, "abc", rows, weighted=False)
+
+    @torch.no_grad()
+    def twice(batch):
+        tables(batches.good(2))
+        assert tables(batch).values().isfinite().all()
+
+    for size in SIZES:
+        twice(batches.good(size))
+    batches.try_corrupt(twice)
+
+
 def sequences(rng, seed):
     rows = rng.choice([1, 3, 50, 2000])
     configs = draw_configs(rng, rows, holdall.EmbeddingConfig)
@@ -126,7 +142,7 @@ def whole_model(rng, seed):
 def layers(rng, seed):
     """Many shapes of layer and counts of fields, at one width and with one optimizer, so that they share kernels."""
     width, name = rng.choice(WIDTHS), rng.choice([*OPTIMIZERS]) if seed else "Adam"
-    with mock.patch.object(fused, "FEWEST_PRODUCTS", 0, create=True):  # or small layers would go to torch
+    with mock.patch.object(fused, "FEWEST_PRODUCTS", 1, create=True):  # or small layers would go to torch
         for _ in range(12 if seed else 3):
             drawn = draw_dlrm(rng, width=width)
             train_model(drawn, optimizer_for(rng, drawn[0], name), corrupt=False)
