@@ -195,3 +195,4 @@ def uncompiled(monkeypatch):
 
     monkeypatch.setattr(Network, "compiled", eager)
     monkeypatch.setattr(findings, "_tables", lambda *_: [])
+    monkeypatch.setattr(findings, "_unfamiliar", lambda *_: [])

@@ -19,6 +19,7 @@ from holdall.data.training import stream, survey
 from holdall.errors import InputError
 from holdall.graph.stored.folder import read_folder
 from holdall.nn.on_demand import row_map
+from tests.app.test_score import evaluate
 from tests.app.training import Stop, run_job
 from tests.data.test_cells import parsed
 
@@ -103,9 +104,29 @@ def test_a_model_goes_on_with_new_ids_and_keeps_what_it_knew(clicks, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*the base rate")
+def test_a_few_new_rows_do_not_spoil_a_model(clicks, tmp_path):
+    holdall.train(click_log(20_300)[0][20_000:], init_from=clicks / "model", out=tmp_path / "on")
+    before, after = (evaluate(model, clicks / "test.csv") for model in (clicks / "model", tmp_path / "on"))
+    assert after.auc > before.auc - 0.003
+    assert after.logloss < before.logloss * 1.01
+
+
+def test_a_model_follows_a_change_in_the_new_rows(tmp_path, uncompiled):
+    def day(rows, liked):
+        random = np.random.default_rng(rows)
+        shop = random.integers(10, size=rows)
+        return {"shop_id": shop, "y": random.random(rows) < np.where(np.isin(shop, liked), 0.7, 0.1)}
+
+    holdall.train(day(10_000, [0, 1, 2]), label="y", epochs=5, out=tmp_path / "first")
+    assert holdall.train(day(5_000, [2, 3, 4]), init_from=tmp_path / "first", out=tmp_path / "on").auc > 0.78
+
+
 def test_what_cannot_be_gone_on_from(clicks, tmp_path):
     with pytest.raises(InputError, match="is a dlrm, and cannot go on as a dcn"):
         holdall.train(LOG, init_from=clicks / "model", model="dcn", out=tmp_path / "model")
+    with pytest.raises(InputError, match="leave --positive out"):
+        holdall.train(LOG, init_from=clicks / "model", positive=0, out=tmp_path / "model")
     with pytest.raises(InputError, match="no column 'price'"):
         holdall.train(LOG.drop_columns("price"), init_from=clicks / "model", out=tmp_path / "model")
 

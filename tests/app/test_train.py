@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 import holdall
 from benchmarks.criteo import write_log
 from holdall.app.clicks import LABEL, click_log
-from holdall.app.metrics import probabilities
+from holdall.app.metrics import Metrics, probabilities
 from holdall.app.saved import TrainedModel
 from holdall.app.training.calibration import calibration
 from holdall.app.training.network import Network
@@ -125,6 +125,15 @@ def test_weights_decide_the_scores(tmp_path, uncompiled):
 def test_a_hundred_rows_are_enough_for_a_plain_rule(tmp_path, uncompiled):
     x = np.random.default_rng(0).normal(size=200)
     assert judged_on_half(tmp_path, {"x": x, "y": x > 0}).auc > 0.95
+
+
+def test_one_click_in_two_hundred_is_learned_from(tmp_path, uncompiled):
+    random = np.random.default_rng(0)
+    shop, x = random.integers(20, size=60_000), random.normal(size=60_000)
+    true = x * 0.7 + random.normal(size=20)[shop] * 0.7 - 5.8
+    y = random.random(len(true)) < probabilities(true)
+    best = Metrics.of(true[30_000:], y[30_000:]).auc
+    assert judged_on_half(tmp_path, {"shop_id": shop, "x": x, "y": y}).auc > best - 0.04
 
 
 def test_numbers_alone(tmp_path, uncompiled):

@@ -13,7 +13,7 @@ from holdall.app.training.plan import IDS, TABLES, start_of
 from holdall.distributed import Placement, ShardingPlan
 from holdall.distributed import manifest as checkpoints
 from holdall.graph.stored import manifest as models
-from tests.app.versions import MODEL, ROWS, records, scores
+from tests.app.versions import MODEL, ROWS, records, scores, table
 
 
 @pytest.mark.parametrize(("tests", "format"), [("app", models), ("graph", models), ("distributed", checkpoints)])
@@ -43,7 +43,7 @@ def test_its_float_weights_give_them_too():
 
 @pytest.mark.usefixtures("uncompiled")
 def test_training_goes_on_from_it(tmp_path):
-    trained = holdall.train(ROWS, valid=ROWS, init_from=MODEL, out=tmp_path / "on", epochs=1)
+    trained = holdall.train(ROWS, valid=table(), init_from=MODEL, out=tmp_path / "on", epochs=1)
     before, after = (start_of(path, None).weights[1] for path in (MODEL, tmp_path / "on"))
     assert trained.auc > 0.75  # which one step from nothing does not reach
     assert before.keys() == after.keys()

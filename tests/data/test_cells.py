@@ -75,7 +75,14 @@ def test_a_column_of_nulls_is_missing_values():
 
 
 @pytest.mark.parametrize(
-    "cells", [[1.0, 2.0**60], pa.array([1.0, 2.0**25], pa.float32()), ["1", "1.23457E+15"], ["1", "1,23457E+15"]]
+    "cells",
+    [
+        [1.0, 2.0**60],
+        pa.array([1.0, 2.0**25], pa.float32()),
+        ["1", "1.23457E+15"],
+        ["1", "1,23457E+15"],
+        ["1", "1.2345678E7"],
+    ],
 )
 def test_an_id_that_a_float_has_rounded_is_refused(cells):
     with pytest.raises(InputError, match=r"row 1.*loses digits"):
@@ -154,7 +161,7 @@ MOMENT = datetime(2024, 3, 5, 14, tzinfo=UTC)
 SAME_MOMENT = [
     *("2024-03-05 14:00:00", "2024-03-05T14:00:00.75Z", "2024-03-05T15:00+01:00", "2024-03-05 09:00:00-0500"),
     *("2024/3/5 14:00", "05.03.2024 14:00", "5 Mar 2024 2:00 pm", "March 5, 2024 02:00:00 PM", "2024-03-05 14:00 UTC"),
-    *("05/Mar/2024:07:00:00 -0700", "Tue, 05 Mar 2024 14:00:00 GMT"),
+    *("05/Mar/2024:07:00:00 -0700", "2024-03-05 14", "Tue, 05 Mar 2024 14:00:00 GMT"),
     *(int(MOMENT.timestamp()) * unit + unit // 2 for unit in (1, 10**3, 10**6, 10**9)),
     *(MOMENT, MOMENT.replace(tzinfo=None, microsecond=9), MOMENT.astimezone(timezone(timedelta(hours=9)))),
 ]

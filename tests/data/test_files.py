@@ -247,14 +247,21 @@ def test_folders_and_patterns_in_counting_order(tmp_path):
     write(tmp_path / "logs/day=10/part.parquet", {"Y": [3], "a": ["c"]})
     write(tmp_path / "logs/day=2/part.csv.gz", gzip.compress(b"a;y\na;1\n"))
     write(tmp_path / "logs/day=9/part.jsonl", {"a": ["b"], "y": [2]})
-    for name in ("_SUCCESS", ".part.crc", "README.txt", "model/manifest.json"):
+    for name in ("_SUCCESS", ".part.crc", "README.txt", "day=9/manifest.json", "model/graph.json"):
         write(tmp_path / "logs" / name, "not data")
+    write(tmp_path / "logs/model/manifest.json", '{"format": "holdall-model"}')
     write(tmp_path / "logs/empty.csv", "")
     expected = [{"a": a, "y": y, "day": day} for a, y, day in zip("abc", "123", ("2", "9", "10"), strict=True)]
     assert read(tmp_path / "logs") == read(f"{tmp_path}/logs/day*") == read(f"{tmp_path}/**/part.*") == expected
     write(tmp_path / "logs/day=11/part.csv", "b,y\n1,1\n")
     with pytest.raises(InputError, match=r"day=2.part\.csv\.gz has no column 'b'"):
         read(tmp_path / "logs")
+
+
+def test_files_of_data_are_not_passed_over_for_their_names(tmp_path):
+    for number, name in enumerate(["_b.csv", "a.csv", "license.csv"]):
+        write(tmp_path / name, f"a,y\n{number},1\n")
+    assert sorted(row["a"] for row in read(tmp_path)) == ["0", "1", "2"]
 
 
 def test_what_holds_no_table_is_refused(tmp_path):
@@ -274,5 +281,5 @@ def test_a_missing_column_gets_a_suggestion(tmp_path):
     source = opened(write(tmp_path / "data.csv", CLEAN))
     with pytest.raises(InputError, match="no column 'Tag'; did you mean 'tags'"):
         source.require(["Tag"])
-    with pytest.raises(InputError, match="no column 'price'; its header names 'name', 'tags', 'y'"):
+    with pytest.raises(InputError, match="no column 'price'; it has 'name', 'tags', 'y'"):
         source.require(["price"])

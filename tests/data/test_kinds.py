@@ -98,8 +98,17 @@ def test_a_data_frame_s_index_is_left_out_even_when_shuffled(name):
 
 def test_a_list_needs_a_real_share_of_the_filled_cells():
     stray = guessed("title", ["Heat", "Up"] * 2000 + ["This | That"])
-    assert (stray.spec.kind, stray.reason.endswith("too few cells hold | for a list")) == ("id", True)
+    assert (stray.spec.kind, stray.reason.endswith("name it in --lists")) == ("id", True)
     assert kinds("tags", ["a|b"] + ["a"] * 9 + [""] * 4000) == ("list",)
+
+
+def test_ids_joined_by_commas_are_not_taken_for_fractions():
+    found = guessed("item_ids", ["1,2", "3,45", "6"])
+    assert (found.spec.kind, found.reason.endswith("name it in --lists")) == ("id", True)
+
+
+def test_addresses_are_not_taken_for_thousands():
+    assert kinds("x", [f"192.168.100.{n}" for n in range(100, 200)]) == ("id",)
 
 
 def test_fractions_are_numbers_whatever_their_name():

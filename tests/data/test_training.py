@@ -80,6 +80,37 @@ def test_a_stored_encoding_reads_a_file_as_training_did(tmp_path):
     assert encoded(encoding, write(tmp_path / "b.csv", dict(reversed(table.items())))) == data.sample
 
 
+def test_a_decimal_comma_is_remembered_for_cells_that_do_not_show_it(tmp_path):
+    rows = "".join(f"{n},5;{n % 2}\n" for n in range(20))
+    encoding = prepared(write(tmp_path / "a.csv", f"x;y\n{rows}")).encoding
+    shown = encoded(encoding, write(tmp_path / "b.csv", "x;y\n1,25;1\n2,5;0\n"))
+    assert encoding.options == {"x": ","}
+    assert encoded(encoding, write(tmp_path / "c.csv", "x;y\n1,250;1\n2,500;0\n")) == shown
+    assert encoded(encoding, write(tmp_path / "d.jsonl", '{"x": 1.25}\n{"x": "2,500"}\n')) == shown
+
+
+def test_a_number_that_is_also_an_id_is_one_id_in_every_spelling(tmp_path):
+    random = np.random.default_rng(0)
+    values = random.integers(300, size=5000)
+    data = prepared({"x": values, "y": random.random(5000) < random.random(300)[values]})
+    rows = encoded(data.encoding, write(tmp_path / "a.csv", "x,y\n70,1\n70.00,1\n7e1,1\n+70,1\n"))
+    assert (read_as(data), rows["t1"].to_pylist()) == ({"x": "number + id"}, hashes("70") * 4)
+
+
+def test_blanks_split_lists_of_numbers_and_not_of_words():
+    table = {"genre": ["Sci Fi", "Drama"] * 10, "seen": ["1 2", "3"] * 10, "y": [0, 1] * 10}
+    assert prepared(table, schema={"genre": "list", "seen": "list"}).encoding.options == {"seen": " "}
+
+
+def test_a_validation_file_among_the_others_is_not_trained_on(tmp_path):
+    for name, rows in [("a.csv", 100), ("b.csv", 40)]:
+        valid = write(tmp_path / "logs" / name, numbered(rows))
+    data = prepared(tmp_path / "logs", valid=valid)
+    assert [*map(len, streamed(data, tmp_path))] == [100, 40]
+    with pytest.raises(InputError, match="held-out rows must be others"):
+        prepared(valid, valid=valid)
+
+
 def test_what_a_model_is_given(tmp_path):
     encoding = prepared(write(tmp_path / "a.csv", columns())).encoding
     new = "user_id,price,tags,when\n3,,a|new|b,\n99,1e300,new,2031-01-07 23:59\n"  # a Tuesday
@@ -260,6 +291,7 @@ def test_a_file_that_changes_between_the_passes_is_refused(tmp_path, rows):
         ("x,y\n1,1\n2,1\n3,1\n", {}, "3 positive and 0 negative"),
         ("x,y\n1,1\n2,0\n3,0\n", {}, "at least 2 of each"),
         ("x,y\n1,1\n2,maybe\n", {}, "line 3, column 'y': 'maybe' is not a label"),
+        ("x,y\n1,in\n2,out\n", {"positive": "im"}, "check --positive"),
         ("y\n1\n0\n1\n0\n", {}, "no column to learn from"),
         ("x,y\na,1\nb,0\nc,1\nd,0\n", {}, "no column to learn from .'x': different in every row"),
         ("x,y\n1,1\n", {"drop": ["z"]}, "no column 'z'"),

@@ -5,7 +5,7 @@ import signal
 from holdall.app.training.job import Job, Listener, run
 from holdall.data.schema import specs_of
 from holdall.data.training.preparation import Request
-from tests.app.versions import ROWS
+from tests.app.versions import ROWS, table
 from tests.data.files import quiet
 
 
@@ -16,5 +16,5 @@ class Reached(Exception):
 def train_briefly(out, *, progress=quiet, seed=0, **options):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
     specs = [] if "init_from" in options else specs_of(None, {"drop": ["score"]})
-    request = Request(data=ROWS, valid=ROWS, label="clicked", specs=specs, seed=seed)
+    request = Request(data=ROWS, valid=table(), label="clicked", specs=specs, seed=seed)
     return run(Job(request=request, out=out, **options), Listener(progress))

@@ -29,10 +29,8 @@ class Scorer:
         self._model, self._progress = TrainedModel.load(model), progress
         self._encoding = self._model.encoding
         self._source = open_source(data, self._encoding.expected, reading)
-        self._bad_rows, self._unfamiliar = (
-            BadRows(skip=reading.skip_bad_rows),
-            Unfamiliar(self._encoding, self._model.known_ids),
-        )
+        self._bad_rows = BadRows(skip=reading.skip_bad_rows)
+        self._unfamiliar = Unfamiliar(self._encoding, self._model.known_ids)
 
     @property
     def warnings(self) -> list[str]:

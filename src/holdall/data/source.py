@@ -37,7 +37,6 @@ def spellings(name: str, among: Iterable[str]) -> list[str]:
 class Part(ABC):
     """One file, or one table in memory. It can be read any number of times."""
 
-    headerless = False  # its columns are then named by their numbers
     sparse = False  # whether a row may leave a column out, so that `names` takes a pass over them all
 
     def __init__(self, title: str, size: int) -> None:

@@ -44,7 +44,7 @@ class MLP(nn.Module):
 
 def _fused(x: Tensor, linears: Sequence[Any], *, last_relu: bool) -> Tensor | None:
     """None if the kernels do not suit, or if a module has been replaced, wrapped or hooked, and so must be called."""
-    if not linears or _has_any_global_hook() or not all([_is_just(each, nn.Linear) for each in linears]):
+    if not linears or _has_any_global_hook() or not all(_is_just(each, nn.Linear) for each in linears):
         return None
     parameters = [each._parameters.get(name) for each in linears for name in ("weight", "bias")]
     widths = fused.widths_of(x, parameters)

@@ -29,8 +29,7 @@ def report_of(model: TrainedModel, data: Prepared, plan: Plan, fitted: Fitted, p
     telltales = telltale_columns(plan.encoding, data.sample, data.survey.sample_labels)
     warnings = [*data.warnings, *warnings_of(metrics, base_logloss, telltales)]
     if data.valid:
-        unfamiliar = Unfamiliar(plan.encoding, model.known_ids).add(held)
-        warnings += [f"in {data.valid}, {each}" for each in unfamiliar.warnings()]
+        warnings += [f"in {data.valid}, {each}" for each in _unfamiliar(model, held)]
     if plan.earlier_calibration and not fitted.best_epoch:
         warnings.append("the new rows did not improve on the first model, so its weights were kept")
     importance = importances(model, held, progress)
@@ -81,6 +80,10 @@ def importances(model: TrainedModel, held: Rows, progress: Progress) -> dict[str
         progress("Weighing the columns", place / len(columns))
         found[column] = loss(column) - whole
     return found
+
+
+def _unfamiliar(model: TrainedModel, held: Rows) -> list[str]:
+    return Unfamiliar(model.encoding, model.known_ids).add(held).warnings()
 
 
 def _tables(model: TrainedModel, distinct: dict[str, int], held: Rows) -> list[Table]:

@@ -38,7 +38,6 @@ class Delimited(Part):
         super().__init__(str(file.path), file.size)
         self._file, self.notes = file, file.notes
         self._layout = layout = layout_of(file.path, head, expected, reading.separator)
-        self.headerless = layout.header is None
         if layout.title_lines:
             start = (layout.header.line if layout.header else layout.first_line) + 1
             self.notes[f"the table in {self.title} starts on line {start}; what is above was taken for a title"] = None

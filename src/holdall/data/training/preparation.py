@@ -18,6 +18,7 @@ from holdall.data.cells.shapes import lengths_of
 from holdall.data.encoding import Encoding, Rows
 from holdall.data.features import IdFeature
 from holdall.data.files import Expected, Reading, open_source
+from holdall.data.kinds import Guess
 from holdall.data.schema import Spec
 from holdall.data.source import Progress, Source
 from holdall.data.targets import Targets
@@ -79,14 +80,7 @@ def prepare(request: Request, progress: Progress) -> Prepared:
     if request.valid is not None and request.split_by is not None:
         raise InputError("--valid and --split-by are two ways to hold rows out; give one")
     known, reading = request.encoding, request.reading
-    if not (named := request.label or (known and known.label.column)):
-        raise InputError("say which column to predict, with --label")
-    source = open_source(request.data, known.expected if known else Expected(named.strip()), reading)
-    label = Label(source.resolve(named, [known.label.column] if known else []), request.positive)
-    if known and request.positive is None:
-        label = replace(known.label, column=label.column)
-    elif known and label.column == known.label.column and label.positive != known.label.positive:
-        raise InputError(f"the first model says which value of {label.column!r} is positive; leave --positive out")
+    source, label = _labelled_source(request)
     weight, split_by = (
         name and source.resolve(name, known.kinds if known else ()) for name in (request.weight, request.split_by)
     )
@@ -103,11 +97,7 @@ def prepare(request: Request, progress: Progress) -> Prepared:
     surveyed = wanted | ({split_by: wanted.get(split_by)} if split_by else {})
     survey = Survey(source, surveyed, Targets(label, weight), BadRows(skip=reading.skip_bad_rows), progress)
 
-    try:
-        with ThreadPoolExecutor(pa.cpu_count()) as threads:
-            found = dict(zip(surveyed, threads.map(partial(kind_of, survey), surveyed, surveyed.values()), strict=True))
-    except InputError as error:
-        raise InputError(f"{source}, {error}") from None
+    found = _kinds(source, survey, surveyed)
     if split_by:
         spec = found[split_by].spec
         split = by_time(survey, split_by, Spec("number") if spec.kind == "drop" else spec)
@@ -115,8 +105,6 @@ def prepare(request: Request, progress: Progress) -> Prepared:
         split = no_split(survey, f"in {valid}") if valid else at_random(survey, request.seed)
 
     if known:
-        if label.column in known.kinds:
-            raise InputError(f"the first model reads column {label.column!r}, so that cannot be the label")
         encoding, decisions = replace(known, label=survey.label), _decisions_of(known, source, (label.column, weight))
     else:
         decisions = [
@@ -141,6 +129,31 @@ def ids_per_bag(encoding: Encoding, rows: Rows) -> dict[str, float]:
     return {table: float(np.mean(lengths_of(rows[table]))) if each.kind == "list" else 1.0 for table, each in features}
 
 
+def _labelled_source(request: Request) -> tuple[Source, Label]:
+    known = request.encoding
+    if not (named := request.label or (known and known.label.column)):
+        raise InputError("say which column to predict, with --label")
+    source = open_source(request.data, known.expected if known else Expected(named.strip()), request.reading)
+    label = Label(source.resolve(named, [known.label.column] if known else []), request.positive)
+    if not known:
+        return source, label
+    if label.column in known.kinds:
+        raise InputError(f"the first model reads column {label.column!r}, so that cannot be the label")
+    if request.positive is None:
+        return source, replace(known.label, column=label.column)
+    if label.column == known.label.column and label.positive != known.label.positive:
+        raise InputError(f"the first model says which value of {label.column!r} is positive; leave --positive out")
+    return source, label
+
+
+def _kinds(source: Source, survey: Survey, given: dict[str, Spec | None]) -> dict[str, Guess]:
+    try:
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            return dict(zip(given, threads.map(partial(kind_of, survey), given, given.values()), strict=True))
+    except InputError as error:
+        raise InputError(f"{source}, {error}") from None
+
+
 def _width_if_numbered(source: Source) -> int | None:
     return len(source.names) if source.names == [str(place) for place in range(len(source.names))] else None
 
@@ -163,10 +176,8 @@ def _given(request: Request, source: Source, taken: dict[str, str]) -> dict[str,
 
 
 def _decisions_of(encoding: Encoding, source: Source, targets: Sequence[str | None]) -> list[Decision]:
-    features, used = (
-        encoding.features.values(),
-        {*targets, *(source.resolve(name) for name in encoding.kinds if source.has(name))},
-    )
+    features = encoding.features.values()
+    used = {*targets, *(source.resolve(name) for name in encoding.kinds if source.has(name))}
     return [
         *(
             Decision(name, tuple(f for f in features if f.column == name), "as in the first model")

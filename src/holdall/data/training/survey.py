@@ -36,7 +36,7 @@ class Tally:
         self.cells = Sketch()
         self._items: Sketch | None = None
         self.stored_as_lists, self.checksum = False, 0
-        self.marks: set[Mark] = set()  # that the files show
+        self.marks: set[Mark] = set()  # by which its cells with a point or a comma were read
         self.misfits, self.why_misfit, self._filled = 0, "", 0
 
     @property
@@ -52,7 +52,8 @@ class Tally:
         cells = batch.columns[name] if good.all() else batch.columns[name].filter(good)
         for _, rows, why in (fault for fault in batch.misfits if fault.column == name):
             self.misfits, self.why_misfit = self.misfits + int(rows.sum()), why(int(rows.argmax()))
-        self.marks |= {batch.marks[name]} if name in batch.marks else set()
+        if name in batch.marks and pa.types.is_string(cells.type) and holds(cells, b".,"):
+            self.marks.add(batch.marks[name])
         self._filled += int((lengths_of(cells) > 0).sum()) if is_list(cells.type) else len(cells) - cells.null_count
         if is_list(cells.type):
             self.stored_as_lists, cells = True, joined(cells, self.separator or "|")
