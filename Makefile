@@ -24,7 +24,11 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench: .venv/dev
+	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --odd --contests lookup row-wise-adagrad
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.id_maps

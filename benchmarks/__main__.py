@@ -2,31 +2,34 @@
 
 import argparse
 import gc
+import math
 import statistics
 from collections import defaultdict
 
 import torch
 
+from benchmarks import limits
 from benchmarks.contests import CONTESTS
 from benchmarks.race import race, shown
-from benchmarks.workloads import ROTATION, WORKLOADS
+from benchmarks.workloads import ODD_WORKLOADS, ROTATION, WORKLOADS
 from holdall.codegen import Target
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--contests", nargs="+", choices=[contest.name for contest in CONTESTS])
-    parser.add_argument("--workloads", nargs="+", choices=[workload.name for workload in WORKLOADS])
+    parser.add_argument("--workloads", nargs="+", choices=[workload.name for workload in WORKLOADS + ODD_WORKLOADS])
+    parser.add_argument("--odd", action="store_true", help="race the shapes that the kernels were not tuned for")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, torch.get_num_threads()}))
     parser.add_argument("--turns", type=int, default=15)
     arguments = parser.parse_args()
 
     print(f"{Target.host().cpu}, {Target.host().lanes} lanes, torch {torch.__version__}")
     for contest in _chosen(CONTESTS, arguments.contests):
-        print(f"\n### {contest.name}\n\n| Workload | Threads | holdall | GB/s | Peers | Ratio |\n{'|---' * 6}|")
+        print(f"\n### {contest.name}\n\n| Workload | Threads | holdall | Of the limit | Peers | Ratio |\n{'|---' * 6}|")
         ratios = defaultdict(list)
-        for workload in _chosen(WORKLOADS, arguments.workloads):
-            if workload.large or not contest.is_step:
+        for workload in _chosen(ODD_WORKLOADS if arguments.odd else WORKLOADS, arguments.workloads):
+            if workload.batch > 1 or not contest.is_step:
                 _race(contest, contest.fitted(workload), arguments, ratios)
                 gc.collect()  # the next workload needs the memory
         for threads, values in ratios.items():
@@ -34,21 +37,29 @@ def main():
 
 
 def _race(contest, workload, arguments, ratios):
+    least = {threads: _least_seconds(contest, workload, threads) for threads in arguments.threads}
     sides = contest.sides(workload)
-    traffic = (workload.step_bytes if contest.is_step else workload.lookup_bytes)(contest.element_size)
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         with torch.set_grad_enabled(contest.is_step):
             timings = race(sides, ROTATION, arguments.turns)
-        ours, peers = timings.pop("holdall"), {}
-        ratio = min(map(ours.speedup_over, timings.values()))
-        for name, timing in sorted(timings.items(), key=lambda item: item[1].median):
-            peers.setdefault(name.partition("/")[0], timing)  # each peer's best variant, the fastest peer first
+        ours = timings.pop("holdall")
+        peers, ratio = ours.best_of_each(timings), min(map(ours.speedup_over, timings.values()))
         if workload.large:
             ratios[threads].append(ratio)
         others = "; ".join(f"{name} {shown(timing)}" for name, timing in peers.items())
-        speed = traffic / ours.median / 1e9
-        print(f"| {workload.name} | {threads} | {shown(ours)} | {speed:.1f} | {others} | {ratio:.2f}× |", flush=True)
+        share = least[threads] / ours.median
+        print(f"| {workload.name} | {threads} | {shown(ours)} | {share:.0%} | {others} | {ratio:.2f}× |", flush=True)
+
+
+def _least_seconds(contest, workload, threads):
+    """For reading each distinct row and the ids from memory, and writing the output. A step does all that twice: its
+    gradient is read as fast as its output is written, and its writing of rows and its state are taken to be free."""
+    lines = math.ceil(workload.width * contest.element_size / 64)
+    rows = workload.distinct_rows() / limits.rows_a_second(lines, threads)
+    ids = 8 * workload.ids / limits.bytes_a_second(threads)
+    output = 4 * workload.tables * workload.batch * workload.width / limits.bytes_a_second(threads, writing=True)
+    return (rows + ids + output) * (1 + contest.is_step)
 
 
 def _chosen(items, names):

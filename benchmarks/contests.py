@@ -72,18 +72,22 @@ def step_against_fbgemm(workload, optimizer, theirs, data_type="FP32"):
     return {"holdall": ours, **sides}
 
 
-def adam(workload):
+def step_against_torch(workload, optimizer, theirs):
     tables, forward = build.ours(workload)
     gradient = build.output_gradient(workload)
-    # SparseAdam adds eps before the bias correction, which in a first step is as if it were this much larger.
-    own = holdall.optim.Adam(tables.parameters(), lr=LEARNING_RATE, eps=EPS / 0.001**0.5)
-    ours = build.step(forward, gradient, own)
-    optimizer = partial(torch.optim.SparseAdam, lr=LEARNING_RATE, eps=EPS)
-    weights, theirs = build.sparse_step(workload, tables, gradient, optimizer)
+    ours = build.step(forward, gradient, optimizer(tables.parameters(), lr=LEARNING_RATE))
+    weights, peer = build.sparse_step(workload, tables, gradient, partial(theirs, lr=LEARNING_RATE, eps=EPS))
     ours(0)
-    theirs(0)
+    peer(0)
     _require_same_tables(tables.parameters(), weights, rtol=1e-4, atol=1e-5)
-    return {"holdall": ours, "SparseAdam": theirs}
+    return {"holdall": ours, f"torch's {theirs.__name__}": peer}
+
+
+def row_wise_adagrad(workload):
+    """FBGEMM has no rows of one number. On those, Adagrad is the same formula."""
+    if workload.width == 1:
+        return step_against_torch(workload, _row_wise[0], torch.optim.Adagrad)
+    return step_against_fbgemm(workload, *_row_wise)
 
 
 def _fused(optimizer, theirs, data_type="FP32"):
@@ -91,14 +95,16 @@ def _fused(optimizer, theirs, data_type="FP32"):
 
 
 _row_wise = partial(holdall.optim.RowWiseAdagrad, eps=EPS), EmbOptimType.EXACT_ROWWISE_ADAGRAD
+# SparseAdam adds eps before the bias correction, which in a first step is as if it were this much larger.
+_adam = partial(holdall.optim.Adam, eps=EPS / 0.001**0.5)
 
 CONTESTS = [
     Contest("lookup", build.lookups, is_step=False),
     Contest("int8", partial(quantized_lookup, format="int8"), is_step=False, element_size=1, copies=5),
     Contest("int4", partial(quantized_lookup, format="int4"), is_step=False, element_size=0.5, copies=9),
-    Contest("row-wise-adagrad", _fused(*_row_wise)),
+    Contest("row-wise-adagrad", row_wise_adagrad),
     Contest("sgd", _fused(holdall.optim.SGD, EmbOptimType.EXACT_SGD)),
     Contest("adagrad", _fused(partial(holdall.optim.Adagrad, eps=EPS), EmbOptimType.EXACT_ADAGRAD), copies=4),
     Contest("fp16", _fused(*_row_wise, "FP16"), element_size=2),
-    Contest("adam", adam, copies=6),
+    Contest("adam", partial(step_against_torch, optimizer=_adam, theirs=torch.optim.SparseAdam), copies=6),
 ]

@@ -25,6 +25,13 @@ class Timing:
         """Turn by turn, so that a slow spell of the machine falls on both sides alike."""
         return statistics.median(theirs / ours for ours, theirs in zip(self.turns, other.turns, strict=True))
 
+    def best_of_each(self, peers):
+        """Of timings named "peer/variant", each peer's best against this one. The fastest peer comes first."""
+        best = {}
+        for name, timing in sorted(peers.items(), key=lambda item: self.speedup_over(item[1])):
+            best.setdefault(name.partition("/")[0], timing)
+        return best
+
 
 def race(sides, batches, turns, rest=0.0, agree=lambda count: count):
     """`sides` maps names to functions of a batch's number. Each turn gives one median for each side.

@@ -2,22 +2,29 @@
 
 import argparse
 import copy
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnxruntime
 import torch
 import torchrec
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.models.dlrm import DLRM
 
 import holdall
+from benchmarks.limits import multiply_adds_a_second
 from benchmarks.race import race, shown
 from benchmarks.workloads import ROTATION, Workload
 from holdall.codegen import Target
 
 TABLES, ROWS, WIDTH, DENSE, BOTTOM, TOP = 26, 200_000, 16, 13, [512, 256, 64, 16], [512, 256, 1]
 KEYS = [f"t{number}" for number in range(TABLES)]
+_STACKS = [DENSE, *BOTTOM], [WIDTH + TABLES * (TABLES + 1) // 2, *TOP]
+PRODUCTS = sum(a * b for sizes in _STACKS for a, b in pairwise(sizes))  # a sample's multiply-adds in the layers
 REST = 0.15  # seconds: longer than ONNX Runtime's threads, or OpenMP's, spin after their last call
 
 
@@ -41,7 +48,7 @@ def compiled(model, dense="fp32"):
     return lambda size, _: _side(fast, arguments(size))
 
 
-def onnx_runtime(model, joined):
+def onnx_runtime(model, joined, int8=False):
     """A graph as one would write it for one-hot ids: a plain Gather for each table, or for all of them `joined`."""
     nodes, arrays = [], []
 
@@ -72,7 +79,8 @@ def onnx_runtime(model, joined):
     inputs += [helper.make_tensor_value_info(n, TensorProto.INT64, ["batch", TABLES // len(names)]) for n in names]
     output = helper.make_tensor_value_info(logits, TensorProto.FLOAT, ["batch", 1])
     graph = helper.make_graph(nodes, "dlrm", inputs, [output], arrays)
-    serialized = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9).SerializeToString()
+    whole = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    serialized = _with_int8_layers(whole) if int8 else whole.SerializeToString()
 
     def feed(x, ids):
         columns = ids.view(TABLES, -1, 1).numpy()
@@ -86,6 +94,15 @@ def onnx_runtime(model, joined):
         return _side(session.run, [feed(x, ids) for x, ids, _ in batches(size)])
 
     return side
+
+
+def _with_int8_layers(whole):
+    """By ONNX Runtime's dynamic quantization. Its 7-bit weights keep sums from saturating where there is no VNNI."""
+    narrow = not any(map(Target.host().has, ("avx512vnni", "avxvnni")))
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        quantize_dynamic(whole, path, ["MatMul"], per_channel=True, reduce_range=narrow)
+        return path.read_bytes()
 
 
 def torchrec_int8(model):
@@ -110,8 +127,8 @@ def _side(function, arguments):
     return lambda number: function(*arguments[number])
 
 
-def _against_onnx_runtime(model):
-    return {f"ONNX Runtime/{joined}": onnx_runtime(model, joined) for joined in (False, True)}
+def _against_onnx_runtime(model, int8=False):
+    return {f"ONNX Runtime{' in int8' * int8}/{joined}": onnx_runtime(model, joined, int8) for joined in (False, True)}
 
 
 # Each gives its sides, and how far their logits may differ. The two int8 formats round their scales differently.
@@ -122,7 +139,10 @@ CONTESTS = {
         2e-3,
     ),
     "fp16-dense": lambda model: ({"holdall": compiled(model, "fp16"), **_against_onnx_runtime(model)}, 2e-4),
-    "int8-dense": lambda model: ({"holdall": compiled(model, "int8"), **_against_onnx_runtime(model)}, 2e-3),
+    "int8-dense": lambda model: (
+        {"holdall": compiled(model, "int8"), **_against_onnx_runtime(model), **_against_onnx_runtime(model, True)},
+        4e-3,
+    ),
 }
 
 
@@ -136,7 +156,7 @@ def main():
     arguments = parser.parse_args()
 
     print(f"{Target.host().cpu}, {Target.host().lanes} lanes, ONNX Runtime {onnxruntime.__version__}\n")
-    print(f"| Contest | Batch | Threads | holdall | Peer | Ratio |\n{'|---' * 6}|")
+    print(f"| Contest | Batch | Threads | holdall | Of the fp32 limit | Peer | Ratio |\n{'|---' * 7}|")
     model = kaggle_dlrm().requires_grad_(False)
     for contest in arguments.contests:
         makers, tolerance = CONTESTS[contest](model)
@@ -148,9 +168,10 @@ def main():
                     np.testing.assert_allclose(np.ravel(side(0)), np.ravel(sides["holdall"](0)), rtol=0, atol=tolerance)
                 timings = race(sides, ROTATION, arguments.turns, REST if threads > 1 else 0)
                 ours = timings.pop("holdall")
-                name, best = min(timings.items(), key=lambda item: ours.speedup_over(item[1]))
-                peer = f"{name.partition('/')[0]} {shown(best)}"
-                print(f"| {contest} | {size} | {threads} | {shown(ours)} | {peer} | {ours.speedup_over(best):.2f}× |")
+                share = PRODUCTS * size / ours.median / multiply_adds_a_second(threads)
+                for name, timing in ours.best_of_each(timings).items():
+                    peer = f"{name} {shown(timing)} | {ours.speedup_over(timing):.2f}×"
+                    print(f"| {contest} | {size} | {threads} | {shown(ours)} | {share:.0%} | {peer} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,10 @@ def ours(workload, data_type="FP32", quantized=None):
     return tables, lambda number: tables(batches[number]).values()
 
 
+def suits_fbgemm(workload):
+    return workload.width % 4 == 0
+
+
 def fbgemm(workload, tables, **options):
     """Its training tables, with the weights of ours, and their sides."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as theirs
@@ -43,19 +47,26 @@ def of_fbgemm(workload, peer):
 
 def of_torch(workload, weights, dtype, sparse=False):
     """What `nn.EmbeddingBag` calls, for each table, with its ids cut out beforehand. The outputs are not joined."""
-    offsets = torch.arange(workload.batch + 1, dtype=dtype, device=workload.device) * workload.bag
-    batches = [ids.to(dtype).chunk(workload.tables) for ids, _ in workload.batches()]
-    return lambda number: [
-        F.embedding_bag(ids, weight, offsets, mode="sum", sparse=sparse, include_last_offset=True)
-        for ids, weight in zip(batches[number], weights, strict=True)
+    batches = [
+        (ids.to(dtype).chunk(workload.tables), offsets[: workload.batch + 1].to(dtype))
+        for ids, offsets in workload.batches()
     ]
+
+    def side(number):
+        parts, offsets = batches[number]
+        return [
+            F.embedding_bag(ids, weight, offsets, mode="sum", sparse=sparse, include_last_offset=True)
+            for ids, weight in zip(parts, weights, strict=True)
+        ]
+
+    return side
 
 
 def lookups(workload, with_fbgemm=True):
     """Every side of a lookup in fp32, once they are seen to agree."""
     tables, own = ours(workload)
     weights = [weight.detach() for weight in tables.parameters()]
-    sides = fbgemm(workload, tables)[1] if with_fbgemm else {}
+    sides = fbgemm(workload, tables)[1] if with_fbgemm and suits_fbgemm(workload) else {}
     sides |= {f"F.embedding_bag/{name}": of_torch(workload, weights, dtype) for name, dtype in INDEX_DTYPES.items()}
     with torch.no_grad():
         for side in sides.values():

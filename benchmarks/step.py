@@ -6,7 +6,6 @@ and its layers have the faster of torch's fused and foreach optimizers.
 
 import argparse
 import copy
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -16,14 +15,14 @@ from torchrec.models.dlrm import DLRM
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 import holdall
+from benchmarks.limits import multiply_adds_a_second
 from benchmarks.race import race, shown
-from benchmarks.serving import BOTTOM, DENSE, KEYS, ROWS, TOP, WIDTH, batches, kaggle_dlrm
+from benchmarks.serving import BOTTOM, DENSE, KEYS, PRODUCTS, ROWS, TOP, WIDTH, batches, kaggle_dlrm
 from benchmarks.sides import EPS, LEARNING_RATE
 from benchmarks.workloads import ROTATION
 
 # The multiply-adds of a sample's three passes through the layers; the first layer's input needs no gradient.
-_SIZES = [(DENSE, *BOTTOM), (WIDTH + len(KEYS) * (len(KEYS) + 1) // 2, *TOP)]
-PRODUCTS = 3 * sum(a * b for sizes in _SIZES for a, b in pairwise(sizes)) - DENSE * BOTTOM[0]
+STEP_PRODUCTS = 3 * PRODUCTS - DENSE * BOTTOM[0]
 
 
 def stepper(model, optimizer, arguments):
@@ -81,16 +80,16 @@ def main():
     parser.add_argument("--turns", type=int, default=15)
     arguments = parser.parse_args()
 
-    print(f"| Batch | Threads | holdall | GFLOP/s | Peer | Ratio |\n{'|---' * 6}|")
+    print(f"| Batch | Threads | holdall | Of the limit | Peer | Ratio |\n{'|---' * 6}|")
     for size in arguments.batches:
         sides = sides_for(size)
         for threads in arguments.threads:
             torch.set_num_threads(threads)
             timings = race(sides, ROTATION, arguments.turns)
             own = timings.pop("holdall")
-            best, rate = min(timings.values(), key=own.speedup_over), 2 * PRODUCTS * size / own.median / 1e9
-            ratio = own.speedup_over(best)
-            print(f"| {size} | {threads} | {shown(own)} | {rate:.0f} | TorchRec {shown(best)} | {ratio:.2f}× |")
+            best = min(timings.values(), key=own.speedup_over)
+            share, ratio = STEP_PRODUCTS * size / own.median / multiply_adds_a_second(threads), own.speedup_over(best)
+            print(f"| {size} | {threads} | {shown(own)} | {share:.0%} | TorchRec {shown(best)} | {ratio:.2f}× |")
 
 
 if __name__ == "__main__":

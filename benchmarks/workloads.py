@@ -19,6 +19,8 @@ class Workload:
     large: bool = True  # counts toward the geometric mean
     device: str = "cpu"
     rotation: int = ROTATION
+    hot: float = 0.0  # the share of the ids that name one row
+    uneven: bool = False  # `bag` is then only the mean length: most bags are empty or short, and a few hold thousands
 
     @property
     def ids(self):
@@ -32,11 +34,25 @@ class Workload:
     def batches(self):
         """(ids, offsets) in int64, feature after feature. Each call gives the same numbers, in new tensors."""
         torch.manual_seed(0)
-        offsets = torch.arange(self.tables * self.batch + 1, device=self.device) * self.bag
         for _ in range(self.rotation):
             u = torch.rand(self.ids, dtype=torch.float64, device=self.device)
             ids = (self.rows**u).long() * 2654435761 % self.rows if self.skewed else (u * self.rows).long()
-            yield ids, offsets
+            if self.hot:
+                ids[torch.rand(self.ids, device=self.device) < self.hot] = self.rows // 2
+            yield ids, self._offsets()
+
+    def _offsets(self):
+        """Every feature has the same lengths."""
+        if not self.uneven:
+            return torch.arange(self.tables * self.batch + 1, device=self.device) * self.bag
+        shares = torch.rand(self.batch, device=self.device).clamp_min(1e-4) ** -1.2
+        lengths = torch.multinomial(shares, self.batch * self.bag, replacement=True).bincount(minlength=self.batch)
+        return torch.cat([lengths.new_zeros(1), lengths.repeat(self.tables).cumsum(0)])
+
+    def distinct_rows(self):
+        """In one batch."""
+        ids, _ = next(self.batches())
+        return sum(len(own.unique()) for own in ids.chunk(self.tables))
 
     def lookup_bytes(self, element_size=4):
         """A row read for each id, and a row written for each bag."""
@@ -55,4 +71,15 @@ WORKLOADS = [
     Workload("uniform", 8, 1_000_000, 128, 2048, 20, skewed=False),
     Workload("narrow", 26, 500_000, 16, 4096, 1),
     Workload("single", 26, 100_000, 64, 1, 1, large=False),
+]
+
+# Shapes that the kernels were not tuned for.
+ODD_WORKLOADS = [
+    Workload("one-huge-table", 1, 20_000_000, 64, 16_384, 10, skewed=False, large=False),
+    Workload("500-small-tables", 500, 1_000, 32, 512, 2, large=False),
+    Workload("width-1", 26, 500_000, 1, 4096, 5, large=False),
+    Workload("width-24", 26, 500_000, 24, 2048, 5, large=False),
+    Workload("width-1000", 4, 100_000, 1000, 1024, 5, large=False),
+    Workload("one-hot-id", 8, 1_000_000, 64, 2048, 20, large=False, hot=0.9),
+    Workload("uneven-bags", 8, 1_000_000, 64, 2048, 20, large=False, uneven=True),
 ]

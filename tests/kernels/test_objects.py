@@ -7,6 +7,7 @@ import pytest
 from holdall.codegen import Target, i32, i64, llvm
 from holdall.kernels import rules
 from holdall.kernels.cpu import columns, grouping, hashing, initialize, lookup, quantize, reduce, update
+from holdall.kernels.cpu.dense import layers, pairs, step
 from holdall.kernels.rows import BF16, FP8, FP16, FP32, INT2, INT4, INT8
 
 TARGETS = [
@@ -32,6 +33,9 @@ KERNELS = [
     (reduce.list_rows, 19),
     (reduce.sum_squares, 19),
     (initialize.fill_uniform, FP16),
+    (layers.run_pass, layers.FORWARD),
+    *((kernel, 19) for kernel in (pairs.interact, pairs.differentiate)),
+    (step.step_elements, rules.Rule(rules.adam, frozenset())),
     (hashing.hash_strings, None),
     *((kernel, None) for kernel in (columns.find_bytes, columns.find_places, columns.add_to_counts)),
 ]
@@ -44,4 +48,5 @@ def test_objects_call_nothing_but_memset(target):
         assembly = llvm.Module(family.ir(spec, target), target).assembly()
         assert family.name in assembly
         called |= {*re.findall(r"^\s+(?:callq?\s+\*?|bl\s+)_?([a-z_]\w+)", assembly, re.MULTILINE)}
+        called -= {*re.findall(r"^_?(\w+):", assembly, re.MULTILINE)}  # its own routines
     assert called <= {"memset", "bzero"}
