@@ -47,6 +47,6 @@ def test_objects_call_nothing_but_memset(target):
     for family, spec in KERNELS:
         assembly = llvm.Module(family.ir(spec, target), target).assembly()
         assert family.name in assembly
-        called |= {*re.findall(r"^\s+(?:callq?\s+\*?|bl\s+)_?([a-z_]\w+)", assembly, re.MULTILINE)}
-        called -= {*re.findall(r"^_?(\w+):", assembly, re.MULTILINE)}  # its own routines
+        called |= {*re.findall(r"^\s+(?:callq?\s+\*?|bl\s+)_*([a-z]\w+)", assembly, re.MULTILINE)}
+        called -= {*re.findall(r"^_*(\w+)\.\d+:", assembly, re.MULTILINE)}  # its own routines
     assert called <= {"memset", "bzero"}

@@ -87,7 +87,7 @@ def test_bad_input_is_worded_as_ever(tables):
         tables(ids)
     assert_right(tables, batch())
     tables.embedding_bags["b"].weight.data = tables.embedding_bags["b"].weight.data[:8]
-    with pytest.raises(InputError):
+    with pytest.raises(IdError, match="has 8 rows"):
         tables(batch())
 
 
