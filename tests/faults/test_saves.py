@@ -14,9 +14,10 @@ from tests.faults.disks import FAULTS
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits the size of files")
 
 QUICK = [saves.Folder, saves.KernelCache]
-SLOW = [saves.FirstFolder, saves.Compiled, saves.Predictions, saves.Onnx, saves.Sharded, saves.Training]
-ONE_BY_ONE = pytest.mark.xfail(strict=True, reason="one file is renamed before the next is on the disk")
-OF_SEVERAL_FILES = [saves.Bundle, saves.OnnxWithData]
+SLOW = [
+    saves.FirstFolder, saves.Compiled, saves.Predictions, saves.Bundle, saves.Onnx, saves.OnnxWithData, saves.Sharded,
+    saves.Training,
+]  # fmt: skip
 
 
 def survive(kind, folder):
@@ -52,14 +53,7 @@ def survive(kind, folder):
     return endings
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *QUICK,
-        *(pytest.param(kind, marks=pytest.mark.long) for kind in SLOW),
-        *(pytest.param(kind, marks=[pytest.mark.long, ONE_BY_ONE]) for kind in OF_SEVERAL_FILES),
-    ],
-)
+@pytest.mark.parametrize("kind", [*QUICK, *(pytest.param(kind, marks=pytest.mark.long) for kind in SLOW)])
 def test_kills_and_a_full_disk_leave_the_old_or_the_new(tmp_path, kind):
     endings = in_child(survive, kind, tmp_path)
     print(endings.total(), dict(endings))

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,26 +39,43 @@ def draft_in(folder: Path) -> Iterator[BinaryIO]:
 
 def publish(draft: BinaryIO, path: Path) -> None:
     """Whoever has the old file open or mapped keeps it."""
-    draft.flush()
-    os.fsync(draft.fileno())
-    draft.close()
-    Path(draft.name).replace(path)
+    _persist(draft)
+    _rename(draft, path)
     sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
-    with _opened(folder) as descriptor, suppress(OSError, ValueError):  # not every file system can
-        os.fsync(descriptor)
+    with _opened(folder) as descriptor:
+        _sync(descriptor)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block finishes."""
-    path = path.resolve()  # write through a link, not over it
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with draft_in(path.parent) as file:
+    with replacing_all([path]) as (file,):
         yield file
-        publish(file, path)
+
+
+@contextmanager
+def replacing_all(paths: Sequence[Path], *, removes_last: bool = False) -> Iterator[list[BinaryIO]]:
+    """Files that take the places of `paths`, in order, once all are on the disk. So a full disk changes none.
+
+    A kill may come between two renames. With `removes_last`, the last path is absent for as long as they go on.
+    """
+    paths = [path.resolve() for path in paths]  # write through a link, not over it
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        folders = [stack.enter_context(_opened(path.parent)) for path in paths]  # now, since that too can fail
+        drafts = [stack.enter_context(draft_in(path.parent)) for path in paths]
+        yield drafts
+        for draft in drafts:
+            _persist(draft)
+        if removes_last:
+            paths[-1].unlink(missing_ok=True)
+        for draft, path, folder in zip(drafts, paths, folders, strict=True):
+            _rename(draft, path)
+            _sync(folder)
 
 
 @contextmanager
@@ -73,6 +90,21 @@ def remove_if_abandoned(path: Path) -> None:
     with suppress(OSError), path.open("rb") as file:
         if _lock(file.fileno(), waits=False):
             path.unlink()
+
+
+def _persist(draft: BinaryIO) -> None:
+    draft.flush()
+    os.fsync(draft.fileno())
+
+
+def _rename(draft: BinaryIO, path: Path) -> None:
+    draft.close()
+    Path(draft.name).replace(path)
+
+
+def _sync(folder: int) -> None:
+    with suppress(OSError, ValueError):  # not every file system can
+        os.fsync(folder)
 
 
 def _lock(descriptor: int, *, waits: bool) -> bool:

@@ -11,7 +11,7 @@ from holdall.graph.export.c.cpus import default_cpu, target_of
 from holdall.graph.export.c.header import header
 from holdall.graph.export.c.refusals import Catalog
 from holdall.graph.model import Model
-from holdall.graph.stored.atomic import replacing, require_writable
+from holdall.graph.stored.atomic import replacing_all, require_writable
 
 
 def export_c(model: Model, out: str | os.PathLike[str], *, cpu: str | None = None, name: str = "model") -> list[Path]:
@@ -35,7 +35,7 @@ def export_c(model: Model, out: str | os.PathLike[str], *, cpu: str | None = Non
     spec = entries.Spec(bundle, Catalog())
     source = llvm.linked({bundle.symbol(each.name): each.ir(spec, target) for each in (entries.measure, entries.run)})
     code = llvm.Module(source, target).object_file()
-    with replacing(paths[0]) as header_file, replacing(paths[1]) as object_file, replacing(paths[2]) as weights_file:
+    with replacing_all(paths[::-1]) as (weights_file, object_file, header_file):
         header_file.write(header(bundle, cpu, target, spec.catalog).encode())
         object_file.write(code)
         bundle.weights.write(weights_file)

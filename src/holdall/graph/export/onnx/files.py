@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 from holdall.graph.export import VERSION
 from holdall.graph.export.blobs import Blob, pieces
 from holdall.graph.export.onnx.net import IR_VERSION, OPSET, Wire, element_type
-from holdall.graph.stored.atomic import replacing
+from holdall.graph.stored.atomic import replacing, replacing_all
 
 LARGEST_FILE = 2**31 - 2**20  # a little under what protobuf can read
 SMALLEST_EXTERNAL = 2**10  # shape inference reads small tensors, and only from the model's own file
@@ -31,10 +31,10 @@ def write(graph: GraphProto, initializers: Sequence[tuple[Wire, NDArray[Any]]], 
     blob = Blob.of([array for _, array in large], ALIGNMENT)
     tensors = [_inline(wire, array) for wire, array in initializers if array.nbytes < SMALLEST_EXTERNAL]
     tensors += [_external(*each, data.name, offset) for each, offset in zip(large, blob.offsets, strict=True)]
-    with replacing(path) as file, replacing(data) as data_file:
+    # An earlier model must never be found beside the new data.
+    with replacing_all([data, path], removes_last=True) as (data_file, file):
         _stream(_model(graph, tensors), file)
         blob.write(data_file)
-        path.resolve().unlink(missing_ok=True)  # an earlier model must never be found beside the new data
     return [path, data]
 
 
