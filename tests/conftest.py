@@ -76,13 +76,13 @@ def require_cuda():
 
 def simulate_gpu(how):
     os.environ["TRITON_INTERPRET"] = "1" if how == "interpreted" else "0"  # before Triton is imported
-    from tests.gpu.simulator import device
+    from tests.gpu.simulator import device, installation, kernels
 
-    device.install()
+    installation.install()
     if how == "interpreted":
-        device.interpret_kernels()
+        kernels.interpret_kernels()
     else:
-        device.emulate_kernels()
+        kernels.emulate_kernels()
 
     from holdall.nn import devices
 

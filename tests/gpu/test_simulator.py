@@ -2,7 +2,6 @@
 
 import copy
 import io
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,22 +15,8 @@ def count(counter, seen):
 
 
 @pytest.fixture
-def gpu(device):
-    return torch.get_device_module(device)
-
-
-@pytest.fixture
 def simulator(device, gpu):
     return gpu if device == "simulated" else pytest.skip("a real GPU leaves this to chance")
-
-
-@contextmanager
-def no_waiting(gpu):
-    gpu.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        gpu.set_sync_debug_mode("default")
 
 
 def zero(device="cpu"):
@@ -88,15 +73,15 @@ WAITS = {
 
 
 @pytest.mark.parametrize("name", WAITS)
-def test_what_makes_the_host_wait(device, gpu, name):
+def test_what_makes_the_host_wait(device, no_waiting, name):
     x = torch.arange(3, device=device)
-    with no_waiting(gpu), pytest.raises(RuntimeError, match="synchronizing"):
+    with no_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
         WAITS[name](x)
 
 
-def test_what_does_not(device, gpu):
+def test_what_does_not(device, no_waiting):
     x, pinned = torch.arange(3, device=device), zero().pin_memory()
-    with no_waiting(gpu):
+    with no_waiting():
         y = x.repeat_interleave(x, output_size=3).sort()[0].cumsum(0)[x] + pinned.to(device, non_blocking=True)
     assert y.tolist() == [1, 3, 5]
 
