@@ -17,7 +17,8 @@ from holdall.errors import InputError
 from holdall.kernels.cpu import routing
 from holdall.kernels.numbers import Numbers
 from holdall.nn.configured import Configured
-from holdall.nn.on_demand.directory import Directory, bits_for
+from holdall.nn.on_demand.directory import Directory
+from holdall.nn.on_demand.row_bits import bits_for
 from holdall.nn.shard import Block
 
 

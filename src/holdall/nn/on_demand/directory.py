@@ -18,13 +18,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from holdall.errors import InputError
 from holdall.kernels import noise
-from holdall.kernels.cpu.initialize import Claim, claim_rows
 from holdall.kernels.numbers import Numbers
 from holdall.nn.config import EmbeddingConfig
 from holdall.nn.cpu.tables import fill_uniformly
 from holdall.nn.on_demand import optimizers, row_map
 from holdall.nn.on_demand.files import BLOCK_BYTES, MappedFile, Store
 from holdall.nn.on_demand.pins import Pins
+from holdall.nn.on_demand.row_bits import RowBits, bits_for
 from holdall.nn.on_demand.states import States
 from holdall.nn.storage import ROW_FORMATS, address
 
@@ -43,7 +43,7 @@ class Directory:
         self.lock, self.pins, self.seed = RLock(), Pins(), 0
         zeros = store.zeros if store else np.zeros
         self.map = row_map.RowMap(config.id_map, rows, zeros) if config.id_map else None
-        self._used = np.zeros(0 if config.id_map else -(-rows // 8), np.uint8)
+        self._used = RowBits(0 if config.id_map else rows)
         self.states = States(rows, store)
 
     @staticmethod
@@ -67,14 +67,12 @@ class Directory:
             if self.map is not None:
                 return seed | {f"id_map.{name}": each for name, each in self.map.contents()._asdict().items()}
             self._adopt_written_rows()
-            return seed | {"initialized": self._used.copy()}
+            return seed | {"initialized": self._used.packed.copy()}
 
     def index_keys(self) -> list[str]:
-        return (
-            ["seed", *(f"id_map.{name}" for name in row_map.Contents._fields)]
-            if self.config.id_map
-            else ["seed", "initialized"]
-        )
+        if self.config.id_map:
+            return ["seed", *(f"id_map.{name}" for name in row_map.Contents._fields)]
+        return ["seed", "initialized"]
 
     def checked(self, index: Index, what: str) -> Index:
         if missing := [key for key in self.index_keys() if key not in index]:
@@ -83,7 +81,7 @@ class Directory:
             raise InputError(f"{what} has a seed that is not one int64")
         if self.map is not None:
             row_map.require_sound(_contents(index), self.rows, what)
-        elif index["initialized"].dtype != np.uint8 or index["initialized"].shape != self._used.shape:
+        elif index["initialized"].dtype != np.uint8 or index["initialized"].shape != self._used.packed.shape:
             raise InputError(f"{what} has not a bit for each of {self.rows:,} rows")
         return index
 
@@ -94,7 +92,7 @@ class Directory:
             if self.map is not None:
                 self.map.load(_contents(index), self._stream().key)
             else:
-                self._used[:] = index["initialized"]
+                self._used.packed[:] = index["initialized"]
             for rows, file in product(self.rows_in_use() if self.states.files else (), self.states.files.values()):
                 file.reserve(rows)
 
@@ -104,8 +102,8 @@ class Directory:
         for start in range(0, self.rows if self.map is None else len(self.map), step):
             if self.map is not None:
                 yield np.arange(start, min(start + step, len(self.map)))
-            elif (bits := self._used[start // 8 : (start + step) // 8]).any():
-                yield start + np.flatnonzero(np.unpackbits(bits, bitorder="little")[: self.rows - start])
+            elif len(rows := self._used.used(start, start + step)):
+                yield rows
 
     def clear(self, weight: Tensor, seed: int) -> None:
         with self.replacing(weight):
@@ -128,7 +126,8 @@ class Directory:
                 self.store.is_spoilt = False
 
     def _forget(self, seed: int) -> None:
-        self.seed, self._used = seed, np.zeros(len(self._used), np.uint8)
+        self.seed = seed
+        self._used.clear()
         self.states.forget()
         if self.map is not None:
             self.map.load(row_map.NOTHING, self._stream().key)
@@ -186,14 +185,14 @@ class Directory:
     def use(self, weight: Tensor, rows: Numbers) -> None:
         """With no id map: begin those that are new. One that has been written to directly keeps what it has."""
         assert self.store
-        if len(fresh := self._claim(rows)):
+        if len(fresh := self._used.claim(rows)):
             try:
                 self.store.weights.reserve(fresh)
                 blank = fresh[~self.store.weights.nonzero(fresh)]
                 self.begin(weight, blank, blank + self.first_row)
                 self.note_fresh(fresh)
             except BaseException:
-                np.bitwise_and.at(self._used, fresh >> 3, ~(1 << (fresh & 7)).astype(np.uint8))
+                self._used.release(fresh)
                 raise
 
     def count_all_as_used(self) -> None:
@@ -210,22 +209,15 @@ class Directory:
 
     @property
     def is_whole(self) -> bool:
-        return int(np.bitwise_count(self._used).sum()) >= self.rows
-
-    def _claim(self, rows: Numbers) -> Numbers:
-        fresh = np.empty_like(rows)
-        job = Claim.new(used=self._used.ctypes.data, rows=rows.ctypes.data, count=len(rows), fresh=fresh.ctypes.data)
-        claim_rows.compiled(None).launch(job)
-        return fresh[: job.fresh_count].copy()
+        return self._used.count() >= self.rows
 
     def _adopt_written_rows(self) -> None:
         assert self.store
         step = BLOCK_BYTES // (4 * self.config.embedding_dim) + 1
         for extent in self.store.weights.written():
             for start in extent[::step]:
-                rows = np.arange(start, min(start + step, extent.stop))
-                rows = rows[self._used[rows >> 3] >> (rows & 7) & 1 == 0]
-                self.note_fresh(self._claim(rows[self.store.weights.nonzero(rows)]))
+                rows = self._used.unused(np.arange(start, min(start + step, extent.stop)))
+                self.note_fresh(self._used.claim(rows[self.store.weights.nonzero(rows)]))
 
     def _stream(self) -> noise.Stream:
         return noise.stream(self.seed, self.config.name, step=0)
@@ -275,13 +267,6 @@ class Directory:
         self.restore(state[0])
         for rows in state[1]:
             self.note_fresh(rows)
-
-
-def bits_for(rows: Numbers | slice, count: int) -> NDArray[np.uint8]:
-    """The "initialized" of an index."""
-    used = np.zeros(count, np.bool_)
-    used[rows] = True
-    return np.packbits(used, bitorder="little")
 
 
 def _contents(index: Index) -> row_map.Contents:

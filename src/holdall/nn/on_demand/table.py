@@ -8,7 +8,8 @@ from torch import Tensor
 
 from holdall.errors import InputError
 from holdall.nn.config import EmbeddingConfig
-from holdall.nn.on_demand.directory import Directory, bits_for
+from holdall.nn.on_demand.directory import Directory
+from holdall.nn.on_demand.row_bits import bits_for
 from holdall.nn.shard import Shard
 
 
