@@ -36,45 +36,19 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     With a sharded model, every rank calls it. `extra` is rank 0's, and is anything that JSON can hold.
     """
-    job, tensors, listed = _Job("saving a checkpoint", path, model, optimizer), dict[str, Tensor](), {}
+    job = _Job("saving a checkpoint", path, model, optimizer)
     tables = {prefix: table for prefix, table in job.tables().items() if table._directory}
     with job.together():
-        listings = {table.weight: Listing(table._directory) for table in tables.values() if table._directory}
+        sources = _Sources(tables)
     job.require_alike()
-    parts = job.gather([listing.part for listing in listings.values()])
-    lists = {
-        prefix: listings[table.weight].join([own[number] for own in parts], job.rank)
-        for number, (prefix, table) in enumerate(tables.items())
-    }
-
-    def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
-        if tensor.is_meta or tensor.layout != torch.strided:
-            raise InputError(f"cannot save {key}, which is on the meta device or is sparse")
-        if parameter in listings and tensor.shape[:1] not in ((), parameter.shape[:1]):
-            raise InputError(f"{key} is not a number for each element, row or table, so it cannot follow an id")
-        if parameter in listings and tensor.dim():
-            listed[key] = listings[parameter].rows_of(tensor)
-        else:
-            tensors[key] = _whole(key, tensor, parameter)
-
+    lists = sources.join_lists(job)
     with ExitStack() as stack:
         with job.together():
-            state = job.model.state_dict(keep_vars=True)
-            for key, each in _tensors(state):
-                add(key, each, each)
-            listed |= {
-                prefix + name: rows for prefix, each in tables.items() for name, rows in listings[each.weight].index()
-            }
-            rest = {
-                "model": {key: each for key, each in state.items() if not isinstance(each, Tensor)},
-                "optimizers": [optimizers.described(each, job.names(), add) for each in job.optimizers],
-                "extra": extra,
-            }
-            rest = {name: manifest.encoded(part, name) for name, part in rest.items()}
+            rest = sources.collect(job, extra)
             data = stack.enter_context(manifest.new_data(job.path)) if job.rank == 0 else ""
-        writer = chunks.Writer(job.path, job.agree(data), job.rank, rest | {"lists": lists}, listed)
+        writer = chunks.Writer(job.path, job.agree(data), job.rank, rest | {"lists": lists}, sources.listed)
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True, **_FLAT)
-        job.run(state_dict_saver.save, tensors, storage_writer=writer, planner=planner)
+        job.run(state_dict_saver.save, sources.tensors, storage_writer=writer, planner=planner)
     for table in tables.values():
         table._directory.flush()  # type: ignore[union-attr]
 
@@ -89,50 +63,12 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         document = contents.read(job.path) if job.rank == 0 else {}
     document = job.agree(document)
     reader = chunks.Reader(job.path / document["data"], document["tensors"])
-    tensors, lists = dict[str, Tensor](), document.get("lists", {})
-
-    def add(key: str, tensor: Tensor, parameter: Tensor) -> None:
-        if parameter in selections and tensor.dim():
-            selections[parameter].add(key, tensor)
-            return
-        tensors[key] = whole = _whole(key, tensor, parameter)
-        if [*whole.shape] != reader.shape(key):
-            raise InputError(
-                f"{key} must have the shape {[*whole.shape]}, but has {reader.shape(key)} in the checkpoint"
-            )
-        if directory := directory_of(parameter):  # a table on disk, which gets all the rows of one that was in memory
-            directory.reserve(tensor, range(directory.rows))
-            directory.store.will_change()  # type: ignore[union-attr]
-
     with job.together():
-        tables = job.tables()
-        _require_fit(state := job.model.state_dict(keep_vars=True), document, tables)
-        if job.optimizers and len(job.optimizers) != len(document["optimizers"]):
-            raise InputError(f"the checkpoint has {len(document['optimizers'])} optimizers, not {len(job.optimizers)}")
-        Materialization(job.model, torch.device("cpu")).initialize(exempt=state)
-        selections = {
-            tables[prefix].weight: Selection(reader, prefix, each, tables[prefix]) for prefix, each in lists.items()
-        }
-        state = job.model.state_dict(keep_vars=True)
-        for key, each in _tensors(state):
-            if each not in selections:
-                add(key, each, each)
-        installs = [
-            optimizers.make_room(each, job.names(), saved, document["tensors"], add, selections)
-            for each, saved in zip(job.optimizers, document["optimizers"], strict=False)
-        ]
-    job.run(state_dict_loader.load, tensors, storage_reader=reader, planner=DefaultLoadPlanner(**_FLAT))
+        targets = _Targets(job, document, reader)
+    job.run(state_dict_loader.load, targets.tensors, storage_reader=reader, planner=DefaultLoadPlanner(**_FLAT))
     with job.together():
-        for selection in selections.values():
-            selection.apply()
-        for table in tables.values():
-            if table._directory and table.weight not in selections:
-                with table._directory.replacing(table.weight, wipes=False):
-                    table._directory.count_all_as_used()
-        # For the modules' own hooks. A tensor is not copied onto itself.
-        plain = {key: each for key, each in state.items() if not (shard_of(each) or directory_of(each))}
-        job.model.load_state_dict(plain | document["model"], strict=False)
-    for install in installs:
+        targets.install_model()
+    for install in targets.install_optimizers:
         install()
     return document["extra"]
 
@@ -189,6 +125,96 @@ class _Job:
         except CheckpointException as failed:
             rank, (error, _) = min(failed.failures.items())
             raise on_rank(rank, error) if team else error from None
+
+
+class _Sources:
+    """What a save reads: whole `tensors`, and the `listed` rows of the tables that have a directory."""
+
+    def __init__(self, tables: dict[str, Configured]) -> None:
+        self.tensors, self.listed, self._tables = dict[str, Tensor](), dict[str, chunks.Rows](), tables
+        self._listings: dict[Tensor, Listing] = {
+            table.weight: Listing(table._directory) for table in tables.values() if table._directory
+        }
+
+    def join_lists(self, job: _Job) -> dict[str, Any]:
+        """With those of the other ranks. It gives what the manifest says of them."""
+        parts = job.gather([listing.part for listing in self._listings.values()])
+        return {
+            prefix: self._listings[table.weight].join([own[number] for own in parts], job.rank)
+            for number, (prefix, table) in enumerate(self._tables.items())
+        }
+
+    def collect(self, job: _Job, extra: Any) -> dict[str, Any]:
+        """Take the tensors of the model and the optimizers, and give all the rest as the manifest has it."""
+        state = job.model.state_dict(keep_vars=True)
+        for key, each in _tensors(state):
+            self._add(key, each, each)
+        for prefix, table in self._tables.items():
+            self.listed |= {prefix + name: rows for name, rows in self._listings[table.weight].index()}
+        rest = {
+            "model": {key: each for key, each in state.items() if not isinstance(each, Tensor)},
+            "optimizers": [optimizers.described(each, job.names(), self._add) for each in job.optimizers],
+            "extra": extra,
+        }
+        return {name: manifest.encoded(part, name) for name, part in rest.items()}
+
+    def _add(self, key: str, tensor: Tensor, parameter: Tensor) -> None:
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise InputError(f"cannot save {key}, which is on the meta device or is sparse")
+        if parameter not in self._listings or not tensor.dim():
+            self.tensors[key] = _whole(key, tensor, parameter)
+        elif tensor.shape[:1] == parameter.shape[:1]:
+            self.listed[key] = self._listings[parameter].rows_of(tensor)
+        else:
+            raise InputError(f"{key} is not a number for each element, row or table, so it cannot follow an id")
+
+
+class _Targets:
+    """What a load fills: whole `tensors`, and a `Selection` for each list. Making it checks that all of them fit."""
+
+    def __init__(self, job: _Job, document: dict[str, Any], reader: chunks.Reader) -> None:
+        self._model, self._document, self._reader, self._tables = job.model, document, reader, job.tables()
+        _require_fit(state := job.model.state_dict(keep_vars=True), document, self._tables)
+        if job.optimizers and len(job.optimizers) != len(document["optimizers"]):
+            raise InputError(f"the checkpoint has {len(document['optimizers'])} optimizers, not {len(job.optimizers)}")
+        Materialization(job.model, torch.device("cpu")).initialize(exempt=state)
+
+        self.tensors = dict[str, Tensor]()
+        self._selections: dict[Tensor, Selection] = {
+            self._tables[prefix].weight: Selection(reader, prefix, each, self._tables[prefix])
+            for prefix, each in document.get("lists", {}).items()
+        }
+        self._state = job.model.state_dict(keep_vars=True)  # anew, now that it has memory
+        for key, each in _tensors(self._state):
+            if each not in self._selections:
+                self._add(key, each, each)
+        self.install_optimizers = [
+            optimizers.make_room(each, job.names(), saved, document["tensors"], self._add, self._selections)
+            for each, saved in zip(job.optimizers, document["optimizers"], strict=False)
+        ]
+
+    def install_model(self) -> None:
+        """Once the `tensors` have been read."""
+        for selection in self._selections.values():
+            selection.apply()
+        for table in self._tables.values():
+            if table._directory and table.weight not in self._selections:
+                with table._directory.replacing(table.weight, wipes=False):
+                    table._directory.count_all_as_used()
+        # For the modules' own hooks. A tensor is not copied onto itself.
+        plain = {key: each for key, each in self._state.items() if not (shard_of(each) or directory_of(each))}
+        self._model.load_state_dict(plain | self._document["model"], strict=False)
+
+    def _add(self, key: str, tensor: Tensor, parameter: Tensor) -> None:
+        if parameter in self._selections and tensor.dim():
+            self._selections[parameter].add(key, tensor)
+            return
+        self.tensors[key] = whole = _whole(key, tensor, parameter)
+        if [*whole.shape] != (saved := self._reader.shape(key)):
+            raise InputError(f"{key} must have the shape {[*whole.shape]}, but has {saved} in the checkpoint")
+        if directory := directory_of(parameter):  # a table on disk, which gets all the rows of one that was in memory
+            directory.reserve(tensor, range(directory.rows))
+            directory.store.will_change()  # type: ignore[union-attr]
 
 
 def _tensors(state: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
