@@ -1,6 +1,7 @@
 """An optimizer in a checkpoint. Its state goes by the names of the parameters, so no plan has a say in it."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,43 @@ def make_room(
     listed: Container[Tensor],
 ) -> Callable[[], None]:
     """Pass what its state is to be read into to `add`, and give the function that puts it all in place."""
+    _require_fit(optimizer, names, saved)
+    states = {}
+    for parameter, group in _with_groups(optimizer, saved):
+        if state := saved["state"].get(name := names[parameter]):
+            states[parameter] = dict(state["rest"])
+            for key in state["tensors"]:
+                kept, present = stored[state_key(name, key)], optimizer.state.get(parameter, {}).get(key)
+                if kept.shape and (parameter in listed or directory_of(parameter)):
+                    initial = group.get("initial_accumulator_value", 0)
+                    room = new_state(parameter.shape[: len(kept.shape)], parameter, initial)
+                else:
+                    room = _room(parameter, kept, present, group)
+                states[parameter][key] = room
+                add(state_key(name, key), room, parameter)
+    return partial(_install, optimizer, states, saved)
+
+
+def _install(optimizer: Optimizer, states: dict[Tensor, dict[Any, Any]], saved: dict[str, Any]) -> None:
+    optimizer.state.clear()
+    optimizer.state.update(states)
+    for group, settings in zip(optimizer.param_groups, saved["groups"], strict=True):
+        for key in settings.keys() - {"params", "param_names"}:
+            if isinstance(group.get(key), Tensor):
+                group[key].fill_(settings[key])
+            else:
+                group[key] = tuple(settings[key]) if isinstance(group.get(key), tuple) else settings[key]
+
+
+def _members(optimizer: Optimizer, names: Names) -> list[list[str]]:
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    if any(each not in names for group in optimizer.param_groups for each in group["params"]):
+        raise InputError("the optimizer has a parameter that is not the model's")
+    return [[names[each] for each in group["params"]] for group in optimizer.param_groups]
+
+
+def _require_fit(optimizer: Optimizer, names: Names, saved: dict[str, Any]) -> None:
     if saved["class"] != type(optimizer).__name__:
         raise InputError(f"the checkpoint has the state of {saved['class']}, not of {type(optimizer).__name__}")
     ours, theirs = [{*each} for each in _members(optimizer, names)], [{*each["params"]} for each in saved["groups"]]
@@ -52,43 +90,6 @@ def make_room(
         raise InputError(f"the optimizer's parameter groups are not those of the checkpoint: {detail}")
     for group, settings in zip(optimizer.param_groups, saved["groups"], strict=True):
         _require_settings(group, settings)
-
-    states = {}
-    for parameter, group in _with_groups(optimizer, saved):
-        if state := saved["state"].get(name := names[parameter]):
-            states[parameter] = dict(state["rest"])
-            for key in state["tensors"]:
-                shape = stored[state_key(name, key)].shape
-                if shape and (parameter in listed or directory_of(parameter)):
-                    room = new_state(
-                        parameter.shape[: len(shape)], parameter, group.get("initial_accumulator_value", 0)
-                    )
-                else:
-                    room = _room(
-                        parameter, stored[state_key(name, key)], optimizer.state.get(parameter, {}).get(key), group
-                    )
-                states[parameter][key] = room
-                add(state_key(name, key), room, parameter)
-
-    def install() -> None:
-        optimizer.state.clear()
-        optimizer.state.update(states)
-        for group, settings in zip(optimizer.param_groups, saved["groups"], strict=True):
-            for key in settings.keys() - {"params", "param_names"}:
-                if isinstance(group.get(key), Tensor):
-                    group[key].fill_(settings[key])
-                else:
-                    group[key] = tuple(settings[key]) if isinstance(group.get(key), tuple) else settings[key]
-
-    return install
-
-
-def _members(optimizer: Optimizer, names: Names) -> list[list[str]]:
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"expected a torch optimizer, not {type(optimizer).__name__}")
-    if any(each not in names for group in optimizer.param_groups for each in group["params"]):
-        raise InputError("the optimizer has a parameter that is not the model's")
-    return [[names[each] for each in group["params"]] for group in optimizer.param_groups]
 
 
 def _require_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:

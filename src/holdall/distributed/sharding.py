@@ -66,14 +66,7 @@ def shard(
         model.to(team.device)
     materialization.initialize()
 
-    blocks = [entry.table.weight for entry in entries if not _is_replicated(entry.table.weight)]
-    parameters = [*filter(_is_replicated, model.parameters())]
-    for tensor in chain(parameters, model.buffers()):
-        team.broadcast("copying rank 0's model", tensor)
-    tables = [each for each in model.modules() if isinstance(each, Table) or getattr(each, "sparse", None) is True]
-    sparse = {id(table._parameters.get("weight")): bool(table.sparse) for table in tables}
-    by_rows = {place: sparse[id(each)] for place, each in enumerate(parameters) if id(each) in sparse}
-    vars(model)[_REPLICAS] = replicas = Replicas(team, parameters, by_rows, blocks)
+    vars(model)[_REPLICAS] = replicas = _replicate(model, entries, team)
     for path, module in model.named_modules():
         if inventory.is_shardable(module):
             assert isinstance(module, Collection)
@@ -178,6 +171,18 @@ def _cut(table: Table, shard: Shard, team: Team) -> None:
     else:
         team.broadcast("copying rank 0's model", weight)
         weight.data = allocate(shard.block.shape, weight.dtype, team.device).copy_(shard.block.of(weight.detach()))
+
+
+def _replicate(model: nn.Module, entries: list[inventory.Entry], team: Team) -> Replicas:
+    """Give each rank a copy of all that rank 0 has, but for the blocks."""
+    blocks = [entry.table.weight for entry in entries if not _is_replicated(entry.table.weight)]
+    parameters = [*filter(_is_replicated, model.parameters())]
+    for tensor in chain(parameters, model.buffers()):
+        team.broadcast("copying rank 0's model", tensor)
+    tables = [each for each in model.modules() if isinstance(each, Table) or getattr(each, "sparse", None) is True]
+    sparse = {id(table._parameters.get("weight")): bool(table.sparse) for table in tables}
+    by_rows = {place: sparse[id(each)] for place, each in enumerate(parameters) if id(each) in sparse}
+    return Replicas(team, parameters, by_rows, blocks)
 
 
 def _is_replicated(parameter: torch.Tensor) -> bool:
