@@ -17,11 +17,8 @@ def move(
         return
     if buffer.is_cpu:
         job = kernels.Move.new(buffer=buffer.data_ptr(), matrix=matrix.data_ptr(), blocks=blocks.ctypes.data)
-        job.picks, job.block_count, job.most_rows = (
-            0 if picks is None else picks.data_ptr(),
-            len(blocks),
-            blocks[:, 1].max(),
-        )
+        job.picks = 0 if picks is None else picks.data_ptr()
+        job.block_count, job.most_rows = len(blocks), blocks[:, 1].max()
         threads = torch.get_num_threads() if buffer.numel() >= kernels.SERIAL_ELEMENTS else 1
         kernels.move_blocks.compiled(kernels.Spec(ROW_FORMATS[buffer.dtype], fills_matrix)).launch(job, threads)
     else:

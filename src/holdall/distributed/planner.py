@@ -128,10 +128,8 @@ def _misfit(problem: Problem, best: Layout, entries: list[inventory.Entry]) -> s
     fullest, held = int(best.memory.argmax()), []
     for number, (kind, ranks) in enumerate(best.placements):
         if fullest in ranks:
-            entry, size = (
-                entries[number],
-                blocks(problem.demands[number], kind, len(ranks)).memory[ranks.index(fullest)],
-            )
+            entry = entries[number]
+            size = blocks(problem.demands[number], kind, len(ranks)).memory[ranks.index(fullest)]
             why = (
                 f", since {entry.whole_because}"
                 if entry.whole_because

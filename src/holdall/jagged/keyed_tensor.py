@@ -24,12 +24,8 @@ class KeyedTensor:
                 f"the keys take {sum(length_per_key)} places along dimension {key_dim}, "
                 f"but the values have the shape {tuple(values.shape)}"
             )
-        self._keys, self._length_per_key, self._values, self._key_dim = (
-            list(keys),
-            list(length_per_key),
-            values,
-            key_dim,
-        )
+        self._keys, self._length_per_key = list(keys), list(length_per_key)
+        self._values, self._key_dim = values, key_dim
 
     @staticmethod
     def _unchecked(keys: list[str], length_per_key: list[int], values: Tensor) -> "KeyedTensor":

@@ -117,11 +117,8 @@ class Store:
         self._description = np.frombuffer(f"holdall-table 1: {dtype} {[*shape]}".encode(), np.uint8)
         self._index = folder / f"{quote(name, safe='')}.index" if lasts else None
         self._file = self._locked(self._index.with_suffix(".rows")) if self._index else self._temporary()
-        self.found, status, size = (
-            self._read_index(),
-            os.fstat(self._file.fileno()),
-            shape[0] * shape[1] * dtype.itemsize,
-        )
+        self.found = self._read_index()
+        status, size = os.fstat(self._file.fileno()), shape[0] * shape[1] * dtype.itemsize
         if (status.st_size or self.found) and status.st_size != max(size, 1):
             raise InputError(
                 f"{self._label}, has {status.st_size:,} bytes of rows and not {size:,}, so it is damaged or has "

@@ -33,10 +33,8 @@ class Resolver:
     def look_up(self, recipe: str, keys: Sequence[str], batch: Batch) -> tuple[Tensor, Tensor | None]:
         tables, names = self.tables, operators.as_text(tuple(keys))
         planes, own_recipe, own_keys = _described(recipe, names)
-        device, arguments = (
-            weights_of(tables[:1])[0].device,
-            (batch.ids, batch.offsets, batch.bags_per_key, recipe, names),
-        )
+        device = weights_of(tables[:1])[0].device
+        arguments = batch.ids, batch.offsets, batch.bags_per_key, recipe, names
         if is_exporting():
             sorted_ids, rows, weights = zip(*map(_frozen, tables), strict=True)
             found = find_rows([*sorted_ids], [*rows], *arguments)
