@@ -33,7 +33,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out = None if is_watched() else _fused(x, self._linears(), last_relu=True)
-        return self._mlp(x) if out is None else out  # type: ignore[no-any-return]
+        return self._mlp(x) if out is None else out
 
     def _linears(self) -> list[Any]:
         """None stands for a layer that must be called."""
@@ -109,7 +109,7 @@ class OverArch(nn.Module):
         out = None
         if not is_watched() and _is_just(model, nn.Sequential) and len(model) == 2 and _is_just(model[0], MLP):
             out = _fused(features, [*model[0]._linears(), model[1]], last_relu=False)
-        return model(features) if out is None else out  # type: ignore[no-any-return]
+        return model(features) if out is None else out
 
 
 def stack_fields(dense: Tensor, sparse: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ def _table_of_frame(frame: Any) -> tuple[pa.Table, dict[str, Mask]]:
     """pandas' own conversion gives up on a column of mixed types, or of integers too long for 64 bits."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    columns, mixed = [], {}
+    columns, mixed = [], dict[str, Mask]()
     for name, series in frame.items():
         try:
             columns.append(pa.array(series, from_pandas=True))

@@ -192,7 +192,7 @@ def gather(k: Builder, spec: None, job: Work) -> None:
             k.call(k.pointer(job.routines[number], u8), argument, workspace, chains.count, part)
 
 
-_id_count = itemgetter(len(Batch.dtype) + 2)  # of a source that is given as numbers
+_id_count = itemgetter(len(Batch.new._fields_) + 2)  # of a source that is given as numbers
 
 
 class Grouping:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 from holdall.codegen import Builder, Operand, Pointer, Type, Value, f32, u8, u32
@@ -99,7 +100,7 @@ class Row:
 
     def prefetch(self, tile: Tile) -> None:
         size = self.format.code_bytes(tile.width)
-        _prefetch(self._code(tile.start), size, may_straddle=bool(size % CACHE_LINE and CACHE_LINE % size))
+        _prefetch(self._code(tile.start), size, grain=gcd(size, CACHE_LINE))
 
     def _code(self, column: Operand) -> Pointer:
         """A span or a tile starts on a whole byte."""
@@ -138,16 +139,18 @@ class ScaledRow(Row):
     def prefetch(self, tile: Tile) -> None:
         size = self.format.row_bytes(self.width)
         if tile.width == self.width:
-            _prefetch(self.address, size, may_straddle=True)
+            _prefetch(self.address, size, grain=gcd(size, CACHE_LINE))
         else:  # every tile needs the end of the row
-            _prefetch(self._code(tile.start), self.format.code_bytes(tile.width), may_straddle=True)
+            _prefetch(self._code(tile.start), self.format.code_bytes(tile.width), grain=1)
             (self.address + (size - 1)).prefetch(far=True)
 
     def _after_codes(self) -> Pointer:
         return (self.address + self.format.code_bytes(self.width)).view(self.scaling.stored)
 
 
-def _prefetch(first: Pointer, size: int, *, may_straddle: bool) -> None:
+def _prefetch(first: Pointer, size: int, *, grain: int) -> None:
+    """So many bytes, from an address that is a multiple of `grain`."""
+    may_straddle = CACHE_LINE - grain > -size % CACHE_LINE
     for byte in [*range(0, size, CACHE_LINE), *([size - 1] if may_straddle else [])]:
         (first.view(u8) + byte).prefetch(far=True)
 

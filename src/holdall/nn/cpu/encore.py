@@ -6,6 +6,7 @@ moved, or the batch is bad. The ordinary path then does the work, or words the e
 
 import ctypes
 from collections.abc import Iterable
+from operator import or_
 from typing import Any
 
 from torch import Tensor
@@ -56,7 +57,7 @@ def look_up_again(k: Builder, spec: None, earlier: Earlier, call: Value, job: At
     def require_as_before(number: Value | int) -> None:
         facts.blur()
         now, before = (each.words() for each in (facts, earlier.facts[number]))
-        python.require((now ^ before).fold(Value.__or__) == 0)
+        python.require((now ^ before).fold(or_) == 0)
 
     vectors = []
     for number in range(_TENSORS):
@@ -69,11 +70,11 @@ def look_up_again(k: Builder, spec: None, earlier: Earlier, call: Value, job: At
     python.require(samples * earlier.key_count == offset_count - 1)
 
     python.require(python.length(call) == _TENSORS + earlier.table_count)
-    with k.loop(earlier.table_count) as number:
-        table = python.item(call, _TENSORS + number)
+    with k.loop(earlier.table_count) as place:
+        table = python.item(call, _TENSORS + place)
         parameters, key = (python.attribute(table, name) for name in (earlier.parameters_name, earlier.key_name))
         python.describe(python.entry(parameters, key), facts)
-        require_as_before(2 + number)
+        require_as_before(2 + place)
 
     job.features = earlier.features
     job.assign(feature_count=earlier.feature_count, batch_size=samples, bag_count=offset_count - 1, out=out)

@@ -17,7 +17,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) 
     """A large one is recycled memory, and cannot be resized."""
     size = math.prod(shape) * dtype.itemsize
     if size not in buffers.POOLED:
-        return _EMPTY[dtype].new_empty(*shape or [()])  # a tuple takes longer to parse
+        like = _EMPTY[dtype]
+        return like.new_empty(*shape) if shape else like.new_empty(())  # a tuple takes longer to parse
     storage = torch.from_numpy(buffers.borrow(size)).untyped_storage()
     return _EMPTY[dtype].new_empty(0).set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
 

@@ -57,7 +57,7 @@ class Facts(Record):
 
     dimensions = Number(i64)
     device = Number(i32)
-    dtype = Number(i32)
+    element_type = Number(i32)
     stride = Number(i64)
     column_stride = Number(i64)  # a vector's only dimension counts as both
     rows = Number(i64)
@@ -118,7 +118,7 @@ class Reflection:
         ask(api.get_dim, facts, "dimensions")
         self.require((answer.layout == _STRIDED) & (facts.dimensions - 1).within(2))
         ask(api.get_device_type, facts, "device")
-        ask(api.get_dtype, facts, "dtype")
+        ask(api.get_dtype, facts, "element_type")
         ask(api.get_data_ptr, facts, "address")
         ask(api.get_strides, answer, "numbers")
         facts.assign(stride=answer.numbers[0], column_stride=answer.numbers[facts.dimensions - 1])
