@@ -74,6 +74,7 @@ def forked(function, *arguments):
     if not (child := os.fork()):
         code = 2
         try:
+            faulthandler.register(signal.SIGALRM, chain=True)  # says where it hangs
             signal.alarm(CASE_SECONDS)
             function(*arguments)
             code = 0

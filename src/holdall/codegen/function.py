@@ -3,7 +3,6 @@
 import inspect
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import cache as memoize
@@ -14,6 +13,7 @@ from typing import Concatenate, Generic, TypeVar, get_type_hints
 from holdall.codegen import cache
 from holdall.codegen.builder import Builder
 from holdall.codegen.launch import Compiled
+from holdall.codegen.lock import llvm_lock
 from holdall.codegen.routine import Routine
 from holdall.codegen.target import Target, current_target
 from holdall.errors import InputError
@@ -21,10 +21,6 @@ from holdall.errors import InputError
 Spec = TypeVar("Spec", bound=Hashable)
 
 _TIMES, _IR, _ASSEMBLY = 1, 2, 3  # levels of HOLDALL_DEBUG
-
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's work
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Generated(Generic[Spec]):
@@ -47,7 +43,7 @@ class Generated(Generic[Spec]):
         key = spec, current_target()
         if found := self._compiled.get(key):
             return found
-        with _lock:
+        with llvm_lock:
             if key not in self._compiled:
                 self._compiled[key] = self._load(*key)
             return self._compiled[key]

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
+from holdall.codegen.lock import llvm_lock
+
 
 class Target(NamedTuple):
     triple: str
@@ -22,13 +24,14 @@ class Target(NamedTuple):
     @staticmethod
     @cache
     def host() -> "Target":
-        from llvmlite import binding
+        with llvm_lock:
+            from llvmlite import binding
 
-        try:
-            features = binding.get_host_cpu_features().flatten()
-        except RuntimeError:  # some systems do not tell; the CPU's name then implies them
-            features = ""
-        return Target.of(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+            try:
+                features = binding.get_host_cpu_features().flatten()
+            except RuntimeError:  # some systems do not tell; the CPU's name then implies them
+                features = ""
+            return Target.of(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
