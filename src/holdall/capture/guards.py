@@ -57,14 +57,15 @@ class Guards:
             return [each for part in fact.args for each in self._comparisons(part)]
         return [fact]
 
-    def _answer(self, node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> sympy.Basic:
+    def _answer(self, node: Any, *others: Any, fallback_value: bool | None = None, **named: Any) -> sympy.Basic:
+        """The other arguments differ between versions of torch, and are passed on as they came."""
         question = node.expr
         if self.torch_asks and node.pytype is bool and question.free_symbols <= self._example.keys():
             answers = {part: self._generic(part, fallback_value is not None) for part in question.atoms(sympy.Rel)}
             if (answer := question.xreplace(answers)) in (sympy.true, sympy.false):
                 return answer
         known = len(self._env.guards)
-        answer = self._evaluate(node, size_oblivious, fallback_value)
+        answer = self._evaluate(node, *others, fallback_value=fallback_value, **named)
         self._sources |= {guard.expr: located(users_frame()) for guard in self._env.guards[known:]}
         return answer
 
