@@ -1,5 +1,6 @@
 """`holdall demo`."""
 
+import gc
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -47,5 +48,6 @@ def demo(
         display.show_command("predict", model, test_file, "--out", scores)
         predict(model, [str(test_file)], out=scores)
         display.say("The first few: " + ", ".join(scores.read_text().split()[1:5]))
+        gc.collect()  # unmaps the model, which Windows would otherwise refuse to remove
     if not out:
         display.say("\nThe demo's files are removed. To keep them: holdall demo --out FOLDER")
