@@ -1,5 +1,6 @@
 """The `holdall` command: arguments in, tables and progress out."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from holdall.errors import HoldallError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A fault in what the user gave is one line on stderr; only a bug is a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, a pipe's code page lacks most scripts
     try:
         app(arguments, prog_name="holdall")
     except (HoldallError, OSError) as error:
