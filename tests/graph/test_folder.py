@@ -165,6 +165,14 @@ def test_neither_saving_nor_loading_copies_an_array(tmp_path):
     assert peak < table.nbytes / 16
 
 
+def test_a_model_can_be_saved_over_itself_while_it_is_mapped(tmp_path):
+    write_folder(tmp_path, parts(1))
+    before = sorted(tmp_path.iterdir())
+    write_folder(tmp_path, folder.read_folder(tmp_path, parts(1), verify=True))
+    assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="writers take turns by locking the folder, which Windows cannot")
 def test_readers_see_whole_models_while_writers_take_turns(model):
     def write_then_read(n):
         write_folder(model, parts(n % 3))

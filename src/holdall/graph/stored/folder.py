@@ -4,6 +4,7 @@ This module knows nothing of what the parts mean. A part's files are named after
 replacing the manifest switches from one model to another in a single step, and a model that is mapped runs on.
 """
 
+import filecmp
 import mmap
 import re
 import shutil
@@ -105,7 +106,11 @@ def _replace(path: Path, parts: Mapping[str, Part]) -> None:
                 file.write(piece)
             entry = Entry(f"{part}-{checksum.hexdigest()[:12]}.{suffix}", file.tell(), checksum.hexdigest())
             touched.add(entry.file)
-            publish(file, path / entry.file)
+            try:
+                publish(file, path / entry.file)
+            except PermissionError:  # Windows keeps a file that is mapped, which is as good if it is the same
+                if not ((path / entry.file).is_file() and filecmp.cmp(file.name, path / entry.file, shallow=False)):
+                    raise
         return entry
 
     try:
