@@ -234,6 +234,8 @@ def no_dense_gradient(monkeypatch):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("scenario", STAYS_LAZY)
 def test_with_no_table_sized_gradient(device, scenario, backend, no_dense_gradient):
+    if scenario is frozen_then_thawed and backend and torch.__version__ < "2.13":
+        pytest.skip("this torch.compile does not notice that a parameter has thawed, in any module")
     with torch._functorch.config.patch(donated_buffer=False):  # torch's own condition for retain_graph
         actual = train(device, Model, scenario, adagrad(holdall), backend)
     torch.testing.assert_close(actual, train(device, DenseModel, scenario, adagrad(torch)))
