@@ -1,5 +1,6 @@
 """Every Python example in the README and the docs runs. Those of one page share their names."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,6 +19,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}
+    if "import torchrec" in text:
+        pytest.importorskip("torchrec")
+    if "OnDisk(" in text and not hasattr(os, "posix_fallocate"):
+        pytest.skip("OnDisk needs posix_fallocate")
     examples = list(EXAMPLE.finditer(text))
     assert len(examples) == text.count("```python"), "an example is indented or not closed, and would not run"
     for example in examples:

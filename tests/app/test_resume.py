@@ -22,6 +22,7 @@ from holdall.nn.on_demand import row_map
 from tests.app.test_score import evaluate
 from tests.app.training import Stop, run_job
 from tests.data.test_cells import parsed
+from tests.systems import needs_posix
 
 LOG = click_log(4_000)[0]
 
@@ -132,6 +133,7 @@ def test_what_cannot_be_gone_on_from(clicks, tmp_path):
 
 
 @pytest.mark.long
+@needs_posix
 def test_kills_at_random_moments_change_nothing(tmp_path):
     write_log(tmp_path / "log", 30_000)
     command = [sys.executable, "-m", "holdall", "train", tmp_path / "log", "--label", "0", "--epochs", "4", "--out"]

@@ -30,11 +30,12 @@ class Mixed(nn.Module):
 
     def __init__(self, folder):
         super().__init__()
+        storage = holdall.OnDisk(folder) if hasattr(os, "posix_fallocate") else None
         tables = [
             config("shared", 40, feature_names=["user", "small"], pooling="MEAN", **MAPPED),
             config("plain", feature_names=["small"]),
-            config("filed", 40, feature_names=["item", "small"], storage=holdall.OnDisk(folder), **MAPPED),
-            config("unmapped", feature_names=["small"], storage=holdall.OnDisk(folder)),
+            config("filed", 40, feature_names=["item", "small"], storage=storage, **MAPPED),
+            config("unmapped", feature_names=["small"], storage=storage),
         ]
         self.pooled = holdall.EmbeddingBagCollection(tables, is_weighted=True)
         self.sequences = holdall.EmbeddingCollection(

@@ -7,6 +7,7 @@ import pytest
 from holdall.graph import ops
 from tests.cli.conftest import ODD_NAME
 from tests.graph.graphs import BATCH, given, graph_of, model_of
+from tests.systems import needs_posix
 
 
 def test_inspect_shows_tables_sizes_and_times(without_torch, trained):
@@ -40,6 +41,7 @@ def test_nothing_is_compiled_after_warm(without_torch, trained, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["Not a directory", "another user can write", "No space left"])
+@needs_posix
 def test_warm_fails_if_the_cache_cannot_be_written(holdall_command, tmp_path, monkeypatch, fault):
     def full(*_, **__):
         raise OSError("No space left on device")
@@ -70,3 +72,10 @@ def test_export_says_what_it_wrote(holdall_command, trained, tmp_path, options, 
 def test_onnx_takes_no_option_of_c(holdall_command, trained, tmp_path, option):
     result = holdall_command("export", "model", "--format", "onnx", "--out", "a.onnx", option, "model")
     assert (result.code, (tmp_path / "a.onnx").exists()) == (2, False)
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(without_torch, tmp_path):
+    x = given("价格", BATCH)
+    model_of(graph_of([x], ops.apply("add", x, 1.0))).save(tmp_path / "model")
+    result = without_torch("inspect model", PYTHONIOENCODING="ascii")
+    assert (result.code, r"\u4ef7\u683c" in result.out) == (0, True), result.err

@@ -18,6 +18,7 @@ from holdall.distributed import chunks, load, manifest, save
 from tests.cases import OPTIMIZERS, assert_same, config, jagged
 from tests.distributed.jobs import assert_part_of, built, mean_loss, own_loss, sharded, train
 from tests.distributed.test_training import PLANS
+from tests.systems import needs_posix
 
 ADAM = partial(holdall.optim.PartialRowWiseAdam, **OPTIMIZERS["Adam"])
 MAKERS = {"ours": ADAM, "stock": partial(torch.optim.Adam, lr=0.1, eps=1e-2)}
@@ -126,6 +127,7 @@ def failing_saves(rank, size, path):
         save(path, model)
 
 
+@needs_posix
 def test_the_last_checkpoint_survives_a_failed_or_killed_save(ranks, tmp_path):
     ranks(2, failing_saves, tmp_path, dying=[1])
     load(tmp_path, model := built(9))

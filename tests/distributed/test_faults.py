@@ -16,6 +16,7 @@ from holdall.distributed import Placement, plan, prefetch, shard
 from tests.cases import config, jagged
 from tests.distributed.jobs import assert_part_of, batch, built, mean_loss, own_loss, sharded, train
 from tests.distributed.test_training import ADAGRAD
+from tests.systems import needs_posix
 
 BAGS = {"a": [[0]], "b": [[0]], "c": [[0]], "d": [[0]]}
 ZEROS = torch.zeros(4, dtype=torch.int64)
@@ -97,9 +98,10 @@ def losing_a_rank(rank, size, how):
     return time.monotonic() - started
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
+@pytest.mark.parametrize("how", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.long)])
+@needs_posix
 def test_a_rank_that_dies_or_stops(ranks, how):
-    assert max(ranks(3, losing_a_rank, how, dying=[2])[:2]) < 30  # the process group's own time-out is 60 s
+    assert max(ranks(3, losing_a_rank, signal.Signals[how], dying=[2])[:2]) < 30  # the process group would wait 60 s
 
 
 def misuse(rank, size):

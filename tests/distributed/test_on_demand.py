@@ -12,6 +12,7 @@ from holdall.distributed import load, plan, save, shard
 from tests.cases import assert_same, config, jagged
 from tests.distributed.jobs import train
 from tests.distributed.test_training import ADAGRAD
+from tests.systems import needs_on_disk
 
 RAW = [0, -1, 2**63 - 1, -(2**63), *(n << 32 for n in range(1, 20))]
 
@@ -63,6 +64,7 @@ def going_on(rank, size, folder, sizes):
         assert_alike(tables, one_process(sizes))
 
 
+@needs_on_disk
 def test_ids_are_routed_by_hash_and_checkpoints_fit_any_cluster(ranks, tmp_path):
     ranks(3, going_on, tmp_path, [3])
     ranks(2, going_on, tmp_path, [3, 2])

@@ -79,7 +79,7 @@ def test_a_plan_is_found_when_memory_is_just_enough(seed):
 
 
 def test_overrides_hold_and_the_rest_makes_room():
-    from torchrec.distributed.types import ShardingType
+    ShardingType = pytest.importorskip("torchrec.distributed.types").ShardingType
 
     model = tables(**dict.fromkeys("abcdef", (10**7, 5)))
     given = {

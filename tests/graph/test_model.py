@@ -15,6 +15,7 @@ from holdall.graph.passes import optimize
 from holdall.graph.signature import Array, Condition, Derived, Fields, Fixed, Jagged, Signature
 from holdall.kernels import terms
 from tests.graph.graphs import BATCH, assert_right, given, graph_of, layer, model_of, random_inputs, signature_of
+from tests.systems import needs_fork
 
 COUNT = sizes.symbol("count")
 
@@ -152,6 +153,7 @@ def test_many_threads_call_one_model(tower):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@needs_fork
 def test_a_forked_child_can_call_it(tower):
     model, (batch,) = model_of(tower, threads=2), random_inputs(tower, batch=2000)
     (wanted,) = model(batch)

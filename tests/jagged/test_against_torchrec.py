@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-import torchrec
 
 import holdall
 from tests.cases import assert_same
+
+torchrec = pytest.importorskip("torchrec")
 
 PEERS = holdall, torchrec
 KEYS = ["a", "b", "c"]

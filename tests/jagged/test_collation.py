@@ -7,12 +7,16 @@ from torch.utils.data import DataLoader
 
 import holdall
 from tests.cases import assert_same, config, jagged
+from tests.systems import needs_fork
 
 Sample = namedtuple("Sample", "dense ids label")
 SAMPLES = [Sample(torch.full((2,), float(n)), {"a": [*range(n % 3)], "b": np.array([n])}, n % 2) for n in range(7)]
 
 
-@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 30}])
+@pytest.mark.parametrize(
+    "workers",
+    [{}, pytest.param({"num_workers": 2, "multiprocessing_context": "fork", "timeout": 30}, marks=needs_fork)],
+)
 def test_data_loader_after_a_kernel_has_run(workers, threads):
     threads(2)
     tables = holdall.EmbeddingBagCollection([config("a"), config("b")])
@@ -25,6 +29,7 @@ def test_data_loader_after_a_kernel_has_run(workers, threads):
         assert batch.label.tolist() == [sample.label for sample in samples]
 
 
+@needs_fork
 def test_a_forked_worker_can_look_ids_up(threads):
     threads(2)
     tables, batch = holdall.EmbeddingBagCollection([config("a")]).requires_grad_(False), jagged(a=[[1] * 20] * 4096)

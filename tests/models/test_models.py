@@ -43,8 +43,7 @@ def losses(model, optimizer, batches):
 @pytest.mark.parametrize("kind", ["DLRM", "DLRM_DCN"])
 @pytest.mark.parametrize(("name", "options"), [("SGD", {"lr": 0.2}), ("Adagrad", {"lr": 0.05, "eps": 1e-4})])
 def test_a_torchrec_checkpoint_gives_the_same_logits_and_loss_curve(kind, name, options):
-    import torchrec
-    from torchrec.models import dlrm
+    torchrec, dlrm = pytest.importorskip("torchrec"), pytest.importorskip("torchrec.models.dlrm")
 
     torch.manual_seed(1)
     ours, theirs = build(kind), build(kind, torchrec, models=dlrm)

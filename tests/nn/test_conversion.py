@@ -4,6 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+
+pytest.importorskip("torchrec")
+
 import torchrec
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen

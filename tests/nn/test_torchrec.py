@@ -5,11 +5,12 @@ import sys
 
 import pytest
 import torch
-import torchrec
 from torch import tensor
 
 import holdall
 from tests.cases import assert_same
+
+torchrec = pytest.importorskip("torchrec")
 
 KEYS, LENGTHS = ["c", "unread", "a", "b"], tensor([2, 0, 1, 1, 1, 1, 0, 3, 1, 4, 0, 0])
 

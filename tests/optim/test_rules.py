@@ -125,7 +125,7 @@ def test_a_row_or_a_gradient_of_zeros_makes_no_nan(device, name):
 )
 @pytest.mark.parametrize(("pooling", "weighted"), [("SUM", False), ("SUM", True), ("MEAN", False)])
 def test_against_fbgemm(lanes, name, theirs, pooling, weighted):
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+    fbgemm = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
 
     torch.manual_seed(0)
     configs = [config("t", 300, 16, feature_names=["a", "b"], pooling=pooling), config("c", 300, 36, pooling=pooling)]

@@ -13,6 +13,7 @@ from holdall.cli import main
 from holdall.errors import InputError
 from tests.app.serve.clients import PATIENCE, Client, error_of, finish, wait_until
 from tests.app.serve.models import ROWS
+from tests.systems import needs_posix
 
 
 def run(capsys, *arguments):
@@ -30,6 +31,7 @@ def is_closed(client):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.long)])
+@needs_posix
 def test_the_command_serves_swaps_and_drains_without_torch(live, first, second, stop):
     with serving(live, "--max-rows", "200", stderr=subprocess.PIPE) as (process, port):
         client = Client(port)

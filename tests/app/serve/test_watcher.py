@@ -13,6 +13,7 @@ from holdall.app.serve import served
 from holdall.app.serve.watcher import Watcher
 from holdall.errors import InputError
 from tests.app.serve.models import ROWS, graph_arrays
+from tests.systems import needs_posix
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,7 @@ def test_a_model_saved_over_the_old_one_is_served_and_the_old_one_freed(start, l
         assert len({*re.findall(rf"{re.escape(str(scratch))}/\S+/graph", maps.read_text())}) == 1
 
 
+@needs_posix
 def test_a_symlink_may_be_pointed_elsewhere_and_back(tmp_path, first, second):
     (link := tmp_path / "current").symlink_to(first.path)
     watcher = Watcher(link)

@@ -15,6 +15,9 @@ import holdall
 from holdall import HoldallError, IdMap, OnDisk
 from holdall.distributed import load, save
 from tests.cases import OPTIMIZERS, assert_same, config, jagged
+from tests.systems import needs_on_disk
+
+pytestmark = needs_on_disk
 
 ADAGRAD = partial(holdall.optim.Adagrad, lr=0.1, initial_accumulator_value=0.5)
 EITHER = pytest.mark.parametrize("id_map", [None, IdMap()], ids=["plain", "mapped"])

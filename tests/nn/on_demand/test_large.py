@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import holdall
+from tests.systems import needs_on_disk
 
 ROWS, WIDTH, TOUCHED, BATCH = 125_000_000, 128, 6 * 10**9 // 512 + 1, 50_000  # 64 GB, and 6 GB of it
 
@@ -68,6 +69,7 @@ def main(folder, mapped):
 
 @pytest.mark.long
 @pytest.mark.parametrize("mapped", [False, True])
+@needs_on_disk
 def test_64_gb_train_in_little_memory_and_open_again(tmp_path, mapped):
     if shutil.disk_usage(tmp_path).free < 16e9:
         pytest.skip("it takes 16 GB of disk")
