@@ -78,7 +78,8 @@ def test_an_entry_under_anothers_name_is_not_run(program):
 
 def test_a_home_that_cannot_be_written_costs_a_compilation(program):
     del program.environment["HOLDALL_CACHE_DIR"]
-    program.environment |= {"HOME": str(program.file), "XDG_CACHE_HOME": ""}  # not even root can make a folder there
+    home = str(program.file)  # not even root can make a folder there
+    program.environment |= {"HOME": home, "USERPROFILE": home, "XDG_CACHE_HOME": ""}
     assert program.run() == program.run() == (42, True)
 
 

@@ -45,7 +45,7 @@ def test_a_model_saved_over_the_old_one_is_served_and_the_old_one_freed(start, l
     assert client.metric("holdall_model_swaps_total") == 1
     assert client.metric("holdall_model_info", model=watcher.model.digest) == 1
     assert old() is None
-    assert not [*scratch.iterdir()]
+    assert os.name == "nt" or not [*scratch.iterdir()]  # Windows keeps a copy while it is mapped
     if (maps := Path("/proc/self/maps")).exists():
         assert len({*re.findall(rf"{re.escape(str(scratch))}/\S+/graph", maps.read_text())}) == 1
 
