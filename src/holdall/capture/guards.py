@@ -7,6 +7,7 @@ size of an example that has one row. So they get the answer for large sizes, and
 graph's operators mean the same at any size, and check their own margins on each call.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -33,7 +34,8 @@ class Guards:
         self._example = {size: sympy.Integer(value) for size, value in example.items()}
         self._sources: dict[sympy.Basic, str] = {}
         self._generic = cache(self._generic_answer)
-        self._evaluate, env.evaluate_sym_node = env.evaluate_sym_node, self._answer  # type: ignore[method-assign, assignment]
+        self._evaluate: Callable[..., sympy.Basic] = env.evaluate_sym_node
+        env.evaluate_sym_node = self._answer  # type: ignore[method-assign, assignment]
 
     def kept(self) -> list[Guard]:
         env = self._env
