@@ -165,18 +165,11 @@ def everything(folder):
     return lambda random: pick(cases, random)(random)
 
 
-UNREFUSED = pytest.mark.xfail(strict=True, reason="Parquet text that is not UTF-8, and two odd schemas, get through")
-
-
-@UNREFUSED
 def test_a_few_mutants_of_each_kind(tmp_path):
     fuzz(everything, tmp_path, 100)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("target", "count"),
-    [pytest.param(files, 2_000, marks=UNREFUSED), pytest.param(schemas, 400, marks=UNREFUSED), (bodies, 4_000)],
-)
+@pytest.mark.parametrize(("target", "count"), [(files, 2_000), (schemas, 400), (bodies, 4_000)])
 def test_many_mutants(tmp_path, target, count):
     fuzz(target, tmp_path, count)

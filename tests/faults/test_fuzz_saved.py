@@ -142,9 +142,7 @@ def sharding_plans(folder):
     ("target", "count"),
     [
         (scored_models, 300),
-        pytest.param(
-            models_to_go_on_from, 200, marks=pytest.mark.xfail(strict=True, reason="--init-from is unchecked")
-        ),
+        (models_to_go_on_from, 200),
         (checkpoints_of_runs, 200),
         (sharded_checkpoints, 800),
         (sharding_plans, 2_000),

@@ -122,7 +122,8 @@ _watches: dict[torch.device, Watch] = {}
 _numbers: dict[Hashable, int] = {}
 _subjects: list[Plan | str] = []
 _registering = threading.Lock()
-os.register_at_fork(after_in_child=_watches.clear)  # a child cannot use its parent's GPU, not even to wait for it
+if hasattr(os, "register_at_fork"):  # a child cannot use its parent's GPU, not even to wait for it
+    os.register_at_fork(after_in_child=_watches.clear)
 
 
 def of(device: torch.device) -> Watch:
