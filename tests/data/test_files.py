@@ -264,6 +264,12 @@ def test_files_of_data_are_not_passed_over_for_their_names(tmp_path):
     assert sorted(row["a"] for row in read(tmp_path)) == ["0", "1", "2"]
 
 
+def test_parquet_text_that_is_not_utf_8_is_refused(tmp_path):
+    path = write(tmp_path / "a.parquet", {"x": pa.array([b"\xff"]).view(pa.string()), "y": [1]})
+    with pytest.raises(InputError, match="damaged Parquet"):
+        read(path)
+
+
 def test_what_holds_no_table_is_refused(tmp_path):
     path = write(tmp_path / "in/a.csv", CLEAN)
     (tmp_path / "out").mkdir()

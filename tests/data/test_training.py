@@ -170,6 +170,7 @@ def test_a_schema_overrules_the_guesses(tmp_path):
     [
         ({"x": "text"}, "'text' is not \"number\""),
         ({"x": {"kind": "id", "separator": ","}}, "is not"),
+        ({"x": {"kind": "list", "separator": "\ud800"}}, "is not"),
         ({"x": {"kind": "time", "format": "YYYY"}}, "neither a strptime pattern"),
         ({"x": {"kind": "time", "format": "%Y%Y"}}, "neither a strptime pattern"),
         ('{"x": "id", "x": "number"}', "two kinds"),

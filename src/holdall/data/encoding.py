@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from holdall.data.batch import Batch
-from holdall.data.cells.ids import HASH, Lists, as_ids
+from holdall.data.cells.ids import HASH, Lists, as_ids, is_separator
 from holdall.data.cells.labels import Label
 from holdall.data.cells.numbers import as_numbers
 from holdall.data.cells.text import blame_none
@@ -130,7 +130,7 @@ class Encoding:
         return self
 
 
-_OPTIONS: dict[str, Callable[[str], bool]] = {"time": is_format, "list": bool, "number": ",".__eq__}
+_OPTIONS: dict[str, Callable[[str], bool]] = {"time": is_format, "list": is_separator, "number": ",".__eq__}
 _KINDS = {"number": ("number", "id"), "time": ("time", "hour", "weekday"), "id": ("id",), "list": ("list",)}
 
 

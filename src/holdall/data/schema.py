@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from holdall.data.cells.ids import is_separator
 from holdall.data.cells.times import FORMATS, is_format
 from holdall.errors import InputError
 
@@ -54,7 +55,7 @@ def _spec(entry: Any, where: str) -> Spec:
     match {"kind": entry} if isinstance(entry, str) else entry:
         case {"kind": "number" | "id" | "list" | "time" | "drop" as kind, **rest} if not rest:
             return Spec(kind)
-        case {"kind": "list", "separator": str(separator), **rest} if separator and not rest:
+        case {"kind": "list", "separator": str(separator), **rest} if is_separator(separator) and not rest:
             return Spec("list", separator)
         case {"kind": "time", "format": str(format), **rest} if not rest:
             if not is_format(format):

@@ -12,7 +12,7 @@ from holdall.app.report import render
 from holdall.app.training.architecture import MODELS, Architecture
 from holdall.app.training.checkpoint import Checkpoint
 from holdall.app.training.crew import ALONE, Crew
-from holdall.app.training.plan import Plan, plan_for, start_of
+from holdall.app.training.plan import Plan, Start, plan_for, start_of
 from holdall.app.unfamiliar import Unfamiliar
 from holdall.data.source import Progress
 from holdall.data.training.preparation import Prepared, Request, prepare
@@ -20,6 +20,7 @@ from holdall.data.training.stream import Stream
 from holdall.errors import InputError
 from holdall.graph.stored.atomic import replacing, require_writable
 from holdall.graph.stored.folder import Part, require_replaceable
+from holdall.graph.stored.manifest import examining
 
 if TYPE_CHECKING:
     from holdall.app.training.fit import Fitted
@@ -90,7 +91,7 @@ class _Leader:
         """The plan, and the weights to start from. The stream is then under way."""
         job = self._job
         self._require_places()
-        start = start_of(job.init_from, job.model) if job.init_from else None
+        start = _checked_start(job.init_from, job.model) if job.init_from else None
         self._data = data = prepare(replace(job.request, encoding=start.encoding if start else None), progress)
         if start:
             known = {table: start.ids_of(table) for table in start.encoding.features}
@@ -148,6 +149,15 @@ def run(job: Job, listener: Listener, crew: Crew = ALONE) -> Trained:
 
         fitted = fit(plan, leader.stream, first, leader.checkpoint, job.device, crew, listener.progress)
         return crew.agree(crew.lead("saving the model", partial(leader.save, fitted), listener.progress))
+
+
+def _checked_start(path: Path, model: str | None) -> Start:
+    start = start_of(path, model)
+    from holdall.app.training.network import Network
+
+    with examining(path):
+        Network.require_fit(start.encoding, start.architecture, start.weights[1])
+    return start
 
 
 def _beside(out: Path) -> Path:

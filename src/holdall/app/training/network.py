@@ -60,13 +60,17 @@ class Network:
         """On the CPU. Its maps have no room for more ids."""
         document, arrays = part
         architecture = Architecture.from_stored(document)
+        cls.require_fit(encoding, architecture, arrays)
         capacities = {table: max(1, np.size(arrays.get(f"{TABLES}.{table}.{IDS}", ()))) for table in encoding.features}
         with torch.random.fork_rng(devices=[]):
-            weights.require_fit(cls(encoding, architecture, capacities, "meta").model, arrays)
             network = cls(encoding, architecture, capacities)
         network.adopt(arrays)
         network.calibration = calibration_in(document)
         return network
+
+    @classmethod
+    def require_fit(cls, encoding: Encoding, architecture: Architecture, arrays: weights.Arrays) -> None:
+        weights.require_fit(cls(encoding, architecture, dict.fromkeys(encoding.features, 1), "meta").model, arrays)
 
     def to(self, device: torch.device | str) -> Self:
         self.model.to(device)
@@ -86,9 +90,8 @@ class Network:
     def logits(self, rows: Rows, most: int | None = None) -> Logits:
         """Processes with unequal shares make as many lookups as the one with the `most` rows."""
         step = scored_at_once(self.encoding)
-        return torch.cat([self(rows[start : start + step]) for start in range(0, most or len(rows), step)]).numpy(
-            force=True
-        )
+        parts = [self(rows[start : start + step]) for start in range(0, most or len(rows), step)]
+        return torch.cat(parts).numpy(force=True)
 
     @torch.no_grad()
     def adopt(self, arrays: weights.Arrays, optimizer: torch.optim.Optimizer | None = None) -> None:

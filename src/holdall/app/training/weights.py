@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from holdall.app.training.plan import IDS
 from holdall.nn.shard import shard_of
-from holdall.nn.table import directory_of, renew_state
+from holdall.nn.table import directory_of, renew_state, table_name
 from holdall.optim.base import new_state
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -64,15 +64,11 @@ def require_fit(model: nn.Module, whole: Arrays) -> None:
             if ids is None or ids.dtype != np.int64 or ids.ndim != 1 or (ids[1:] <= ids[:-1]).any():
                 raise ValueError(f"its weights do not fit its encoding: {_ids_of(name)} is missing, or does not rise")
             shape = (len(ids), *shape[1:])
-        for key in {name, *(key for key in whole if key.startswith(f"{name}:") and whole[key].ndim)}:
-            if (
-                key not in whole
-                or whole[key].dtype != np.float32
-                or whole[key].shape not in (shape, shape[: 1 + 9 * (key == name)])
-            ):
-                raise ValueError(
-                    f"its weights do not fit its encoding and architecture: {key} is not float32 {[*shape]}"
-                )
+        sums = shape[:1] if table_name(parameter) else shape
+        wanted = {name: ("float32", shape), f"{name}:sum": ("float32", sums), f"{name}:step": ("int64", ())}
+        for key in [name, *(key for key in whole if key.startswith(f"{name}:"))]:
+            if key not in whole or (whole[key].dtype.name, whole[key].shape) != wanted.get(key):
+                raise ValueError(f"its weights do not fit its encoding and architecture: see {key}")
 
 
 def pour(whole: Arrays, model: nn.Module, optimizer: Optimizer | None) -> None:

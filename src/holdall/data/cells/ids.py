@@ -69,6 +69,10 @@ def hashes_of(text: pa.Array) -> NDArray[np.int64]:
     return xxh64(*buffers_of(text)).view(np.int64)  # signed, like every id that a table takes
 
 
+def is_separator(text: str) -> bool:
+    return bool(text) and text.encode(errors="ignore").decode() == text
+
+
 def _id_text(cells: pa.Array, blame: Blame) -> pa.Array:
     if is_text_without(cells, RESPELLED + b"+"):
         return cells

@@ -63,7 +63,9 @@ class Parquet(_Columnar):
 
     def _batches(self, fields: list[str], rows: int) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
-            yield from file.iter_batches(rows, columns=fields, use_threads=False)
+            for batch in file.iter_batches(rows, columns=fields, use_threads=False):
+                batch.validate(full=True)  # the reader itself takes any bytes for text
+                yield batch
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
