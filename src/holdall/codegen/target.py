@@ -58,7 +58,12 @@ class Target(NamedTuple):
     @property
     def fetch_level(self) -> int:
         """The cache to prefetch from memory into: the nearest that can wait on many lines at once."""
-        return 1 if self.cpu == "znver5" else 2
+        return 1 if self.cpu in ("znver3", "znver5") else 2
+
+    @property
+    def lines_ahead(self) -> int:
+        """How many cache lines to ask for before their use. Fewer leave memory idle; more crowd that cache."""
+        return 96 if self.cpu == "znver3" else 256
 
     @property
     def converts_half(self) -> bool:

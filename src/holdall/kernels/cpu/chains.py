@@ -91,7 +91,7 @@ class DistinctRows:
         k, chain = self._k, self._chains[number]
         row, head, link = chain.row, chain.head, k.variable(_END, i32)
         Row(self._terms[self.peek(number + CHAINS_AHEAD).head].gradient).prefetch(self.first_tile)
-        for tile in tiles(k, self._width):
+        for tile in tiles(k, self._width, plain_sum=True):
             total = Accumulator(k, tile)
             link.set(head)
             with k.while_(lambda: link != _END):

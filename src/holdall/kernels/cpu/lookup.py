@@ -35,9 +35,9 @@ from holdall.kernels.cpu.matrix import (
     spans,
     tiles,
 )
-from holdall.kernels.rows import RowFormat
+from holdall.kernels.rows import FP32, RowFormat
 
-BAGS_AHEAD = 16  # how far ahead the output is prefetched: its rows lie too far apart for the hardware to follow
+BAGS_AHEAD = 16  # at most, that the output is prefetched: its rows lie too far apart for the hardware to follow
 # Cache lines that a task moves. Smaller tasks balance better, but each starts by waiting for its first row.
 TASK_LINES = 8192
 # Below this many cache lines in all, waking the other threads costs more than they save.
@@ -108,7 +108,7 @@ class _Task:
         self.sample_weights = job.batch.sample_weights
         self.table = Matrix(feature.table, spec.width, spec.format)
         self.out = Matrix(job.out.view(spec.out.stored) + feature.out_start, feature.out_stride, spec.out)
-        self._ahead = rows_ahead(lines(spec.width, spec.format))
+        self._ahead = rows_ahead(k, lines(spec.width, spec.format))
         start, stop = self.offsets.extent(first, last)
         self._last_id = stop - 1  # later ids may be another table's, and each would cost a TLB miss for nothing
         with k.loop(start, stop.minimum(start + self._ahead)) as position:
@@ -122,9 +122,10 @@ class _Task:
 @generated
 def pool(k: Builder, spec: Spec, job: Lookup, feature: Feature, first: Value, last: Value) -> None:
     task = _Task(k, spec, job, feature, first, last)
+    bags_ahead = min(BAGS_AHEAD, rows_ahead(k, lines(spec.width, spec.out)))
     with task.offsets.bags(first, last) as bag:
-        for tile in tiles(k, spec.width):
-            task.out[bag.number + BAGS_AHEAD].prefetch(tile)
+        for tile in tiles(k, spec.width, plain_sum=spec.format == spec.out == FP32):
+            task.out[bag.number + bags_ahead].prefetch(tile)
             total, biases, count = Accumulator(k, tile), k.variable(0.0), k.variable(0)
             with k.loop(bag.start, bag.stop) as position:
                 row = task.table[task.row_or_continue(position, tile)]

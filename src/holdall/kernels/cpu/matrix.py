@@ -14,8 +14,6 @@ from holdall.kernels.cpu.packing import load_packed, store_packed
 from holdall.kernels.rows import FP32, RowFormat, Scaling
 
 CACHE_LINE = 64
-# Cache lines requested ahead of their use. Fewer leave memory idle; more just lengthen the cold start of a task.
-LINES_AHEAD = 256
 
 
 def lines(width: int, format: RowFormat = FP32) -> int:
@@ -23,9 +21,9 @@ def lines(width: int, format: RowFormat = FP32) -> int:
     return -(-format.row_bytes(width) // CACHE_LINE)
 
 
-def rows_ahead(lines_a_row: int) -> int:
+def rows_ahead(k: Builder, lines_a_row: int) -> int:
     """How far ahead to prefetch."""
-    return max(2, min(96, LINES_AHEAD // lines_a_row))
+    return max(2, min(96, k.target.lines_ahead // lines_a_row))
 
 
 class Span(NamedTuple):
@@ -54,9 +52,13 @@ def leading_tile(width: int) -> Tile:
     return Tile(0, min(width, 256))
 
 
-def tiles(k: Builder, width: int) -> Iterator[Tile]:
-    """Cover a row. A wide one gets a loop in the kernel, so the size of the code does not grow with the width."""
-    full = k.target.lanes * k.target.registers // 2  # the other half of the registers is for working in
+def tiles(k: Builder, width: int, *, plain_sum: bool = False) -> Iterator[Tile]:
+    """Cover a row. A wide one gets a loop in the kernel, so the size of the code does not grow with the width.
+
+    Half the registers are left for working in. A sum of f32 rows needs next to none, and where there are just 16,
+    longer pieces of each row are worth having.
+    """
+    full = k.target.lanes * (14 if plain_sum and k.target.registers == 16 else k.target.registers // 2)
     looped = width - width % full
     if looped > full:
         with k.loop(0, looped, full) as start:

@@ -37,7 +37,7 @@ def update_rows(k: Builder, spec: Spec, update: Update, workspace: Workspace, co
     state = [(variable, getattr(update, f"state{number}")) for number, variable in enumerate(rule.state)]
     per_row = [(variable, address) for variable, address in state if variable.old.extent == Extent.ROW]
     per_element = [(variable, Matrix(at, width)) for variable, at in state if variable.old.extent == Extent.ELEMENT]
-    ahead = rows_ahead(lines(width, spec.format) + len(per_element) * lines(width) + len(per_row))
+    ahead = rows_ahead(k, lines(width, spec.format) + len(per_element) * lines(width) + len(per_row))
 
     with k.loop(count) as number:
 
