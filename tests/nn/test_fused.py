@@ -54,6 +54,20 @@ def test_layers(rows, widths, frozen, last_relu):
     assert_agree(partial(layers, last_relu), partial(fused.layers, last_relu), inputs, frozen)
 
 
+@pytest.mark.parametrize("spoilt", [None, torch.inf, torch.nan])
+@pytest.mark.parametrize("where", [0, 1, 3], ids=["input", "first weight", "second weight"])
+def test_zeros_are_passed_over_only_where_that_changes_nothing(lanes, spoilt, where):
+    inputs, results = [torch.randn(9, 70) * (torch.rand(9, 70) < 0.3), *parameters_for(70, 128, 64)], []
+    if spoilt:
+        inputs[where][5, 66] = spoilt
+    for run, dtype in [(layers, torch.float32), (fused.layers, torch.float64)]:
+        x, *parameters = (each.detach().to(dtype).requires_grad_() for each in inputs)
+        out = run(False, x, *parameters)
+        out.backward((torch.arange(out.numel()) % 5 == 0).view_as(out).to(dtype))
+        results.append([out.double(), x.grad.double()])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5, equal_nan=True)
+
+
 def test_layers_under_one_that_is_frozen_whole():
     inputs = [torch.randn(40, 9), *parameters_for(9, 20, 30, 4)]
     for frozen in [(0, 1, 2), (3, 4), (0, 1, 2, 3, 4)]:

@@ -15,9 +15,10 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from holdall.codegen import ArrayOf, Builder, Number, Operand, Pointer, Record, Value, f32, generated, i64
+from holdall.codegen import ArrayOf, Builder, Number, Operand, Pointer, Record, Value, f32, generated, i64, u32
 from holdall.kernels import terms
 from holdall.kernels.cpu.inference.panels import WIDTH, pack_now
+from holdall.kernels.cpu.inference.sparse import multiply_sparse_block, suits_many_rows
 from holdall.kernels.cpu.inference.team import Run, Worker, join
 from holdall.kernels.cpu.inference.tiles import COLUMNS, ROWS, TALLEST, Block, multiply_block
 from holdall.kernels.cpu.inference.views import View, parts
@@ -135,6 +136,8 @@ def _multiply(k: Builder, kind: Kind, worker: Worker, product: Product) -> None:
         with k.loop(0, depth, DEPTH) as level:
             levels, ends = (level, (depth - level).minimum(DEPTH)), (level > 0, level + DEPTH >= depth)
             pack_now(k, right.part(levels, strip), panels)
+            skips = kind != Kind.OF_WEIGHTS and suits_many_rows(k.target)
+            finite = _are_finite(k, panels, levels[1] * (strip[1] - strip[1] % WIDTH)) if skips else None
             with k.loop(first, last, ROWS) as row:
                 own: tuple[Operand, Operand] = row, (last - row).minimum(ROWS)
                 factors, extras = left.part(own, levels), [each.part(own, strip) for each in operands]
@@ -143,7 +146,19 @@ def _multiply(k: Builder, kind: Kind, worker: Worker, product: Product) -> None:
                     with k.when(column == 0):
                         _sum_rows(k, factors, other.address + row, resumes=ends[0])
                 result, epilogue = out.part(own, strip), _EPILOGUES.get(kind, _SUM)
-                multiply_block(k, Block(factors, panels, levels[1] * WIDTH, result, epilogue, extras, *ends))
+                block = Block(factors, panels, levels[1] * WIDTH, result, epilogue, extras, *ends)
+                if finite is not None:
+                    with k.when(finite):  # or a zero would count
+                        multiply_sparse_block(k, block)
+                        k.continue_()
+                multiply_block(k, block)
+
+
+def _are_finite(k: Builder, numbers: Pointer, count: Value) -> Value:
+    peaks = k.variable(0, u32.vector(WIDTH))
+    with k.loop(0, count, WIDTH) as at:
+        peaks.set(peaks.maximum(abs((numbers + at).load(WIDTH)).view(u32)))  # as bits, a NaN is the largest
+    return peaks.fold(Value.maximum).view(f32) < math.inf
 
 
 def _gathered(k: Builder, scattered: View, room: Pointer) -> View:

@@ -3,7 +3,7 @@
 The weights must be finite. The result is then the same, to the bit, as that of the dense tiles.
 """
 
-from holdall.codegen import Builder, Value, i64, routine, u64
+from holdall.codegen import Builder, Target, Value, i64, routine, u64
 from holdall.kernels.cpu.inference.panels import WIDTH
 from holdall.kernels.cpu.inference.tiles import COLUMNS, ROWS, Block, Tile, multiply_block, shapes
 from holdall.kernels.cpu.inference.views import View, cover, known
@@ -14,13 +14,17 @@ LEVELS = u64.bits  # at a time: one mask says which are needed, and their weight
 DENSEST_PERCENT = 62
 
 
+def suits_many_rows(target: Target) -> bool:
+    return target.lanes == 8
+
+
 @routine
 def multiply_sparse_block(k: Builder, block: Block) -> None:
     """With the dense tiles, where that would be faster."""
     (rows, depth), columns = block.left.shape, block.out.shape[1]
     if known(block.left.strides[1], 1):
         pays = rows == 1
-        if k.target.lanes == 8 and block.together == 1:
+        if suits_many_rows(k.target) and block.together == 1:
             pays |= _count_nonzero(k, block.left.at(rows // 2)) * 100 < depth * DENSEST_PERCENT
         with k.when(pays & (columns == COLUMNS) & (depth >= LEVELS)):
             _row_by_row(k, block)
