@@ -1,8 +1,9 @@
 """How a step's time and memory grow with ten times the batch and ten times the tables, as a Markdown table.
 
-Memory is the rise of the peak resident set over that of the tables and their optimizer state. It needs Linux.
+Memory is the rise of the peak resident set over that of the tables and their optimizer state. It needs glibc.
 """
 
+import ctypes
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -31,6 +32,7 @@ def _stepper(workload):
 def measure(workload):
     _stepper(replace(workload, tables=1, batch=1))(0)  # compiles
     step = _stepper(workload)
+    ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
     before = _resident("VmRSS") + workload.tables * workload.rows * 4 / 1e6
     timing = race({"holdall": step}, workload.rotation, turns=15)["holdall"]
