@@ -74,7 +74,8 @@ def test_64_gb_train_in_little_memory_and_open_again(tmp_path, mapped):
     if shutil.disk_usage(tmp_path).free < 16e9:
         pytest.skip("it takes 16 GB of disk")
     try:
-        subprocess.run([sys.executable, __file__, tmp_path, "mapped" * mapped], check=True)
+        command = [sys.executable, "-m", "tests.nn.on_demand.test_large", tmp_path, "mapped" * mapped]
+        subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     finally:
         shutil.rmtree(tmp_path)
 
