@@ -6,8 +6,6 @@ from functools import partial
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import BoundsCheckMode, EmbeddingLocation
 
 import holdall
 from benchmarks import sides as build
@@ -37,11 +35,7 @@ def _require_same_tables(ours, theirs, **tolerance):
 
 def quantized_lookup(workload, format):
     tables, ours = build.ours(workload, quantized=format)
-    spec = "", workload.rows, workload.width, SparseType(format), EmbeddingLocation.HOST
-    peer = IntNBitTableBatchedEmbeddingBagsCodegen(
-        [spec] * workload.tables, device="cpu", output_dtype=SparseType.FP32, bounds_check_mode=BoundsCheckMode.NONE
-    )
-    peer.initialize_weights()
+    peer = build.fbgemm_for_inference(workload, format)
     for (theirs, _), table in zip(peer.split_embedding_weights(False), tables.embedding_bags.values(), strict=True):
         theirs.copy_(table.packed_rows("fbgemm"))
         table.load_packed_rows(theirs, "fbgemm")  # its int8 rows round the scale and the bias to fp16
@@ -99,7 +93,7 @@ _row_wise = partial(holdall.optim.RowWiseAdagrad, eps=EPS), EmbOptimType.EXACT_R
 _adam = partial(holdall.optim.Adam, eps=EPS / 0.001**0.5)
 
 CONTESTS = [
-    Contest("lookup", build.lookups, is_step=False),
+    Contest("lookup", build.lookups, is_step=False, copies=3),
     Contest("int8", partial(quantized_lookup, format="int8"), is_step=False, element_size=1, copies=5),
     Contest("int4", partial(quantized_lookup, format="int4"), is_step=False, element_size=0.5, copies=9),
     Contest("row-wise-adagrad", row_wise_adagrad),

@@ -37,12 +37,26 @@ def fbgemm(workload, tables, **options):
     return peer, of_fbgemm(workload, peer)
 
 
-def of_fbgemm(workload, peer):
+def fbgemm_for_inference(workload, format):
+    """Its inference tables, with no weights yet."""
+    from fbgemm_gpu.split_embedding_configs import SparseType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import BoundsCheckMode, EmbeddingLocation
+
+    spec = "", workload.rows, workload.width, SparseType(format), EmbeddingLocation.HOST
+    peer = IntNBitTableBatchedEmbeddingBagsCodegen(
+        [spec] * workload.tables, device="cpu", output_dtype=SparseType.FP32, bounds_check_mode=BoundsCheckMode.NONE
+    )
+    peer.initialize_weights()
+    return peer
+
+
+def of_fbgemm(workload, peer, title="FBGEMM"):
     def side(dtype):
         batches = [(ids.to(dtype), offsets.to(dtype)) for ids, offsets in workload.batches()]
         return lambda number: peer(*batches[number])
 
-    return {f"FBGEMM/{name}": side(dtype) for name, dtype in INDEX_DTYPES.items()}
+    return {f"{title}/{name}": side(dtype) for name, dtype in INDEX_DTYPES.items()}
 
 
 def of_torch(workload, weights, dtype, sparse=False):
@@ -67,6 +81,11 @@ def lookups(workload, with_fbgemm=True):
     tables, own = ours(workload)
     weights = [weight.detach() for weight in tables.parameters()]
     sides = fbgemm(workload, tables)[1] if with_fbgemm and suits_fbgemm(workload) else {}
+    if sides and workload.device == "cpu":
+        peer = fbgemm_for_inference(workload, "fp32")
+        for (theirs, _), weight in zip(peer.split_embedding_weights(), weights, strict=True):
+            theirs.copy_(weight.view(torch.uint8))
+        sides |= of_fbgemm(workload, peer, "FBGEMM for inference")
     sides |= {f"F.embedding_bag/{name}": of_torch(workload, weights, dtype) for name, dtype in INDEX_DTYPES.items()}
     with torch.no_grad():
         for side in sides.values():

@@ -6,6 +6,7 @@ and its layers have the faster of torch's fused and foreach optimizers.
 
 import argparse
 import copy
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
@@ -18,18 +19,20 @@ import holdall
 from benchmarks.limits import multiply_adds_a_second
 from benchmarks.race import race, shown
 from benchmarks.serving import BOTTOM, DENSE, KEYS, PRODUCTS, ROWS, TOP, WIDTH, batches, kaggle_dlrm
-from benchmarks.sides import EPS, LEARNING_RATE
+from benchmarks.sides import EPS, INDEX_DTYPES, LEARNING_RATE
 from benchmarks.workloads import ROTATION
 
 # The multiply-adds of a sample's three passes through the layers; the first layer's input needs no gradient.
 STEP_PRODUCTS = 3 * PRODUCTS - DENSE * BOTTOM[0]
+LABELS = 1009  # batches of them
 
 
 def stepper(model, optimizer, arguments):
-    labels = torch.rand(len(arguments[0][0]), 1, generator=torch.Generator().manual_seed(2)).round()
+    """Labels keep changing, or the model would learn the batches by heart, and the work would drift with it."""
+    labels = cycle(torch.rand(LABELS, len(arguments[0][0]), 1, generator=torch.Generator().manual_seed(2)).round())
 
     def step(number):
-        loss = F.binary_cross_entropy_with_logits(model(*arguments[number]), labels)
+        loss = F.binary_cross_entropy_with_logits(model(*arguments[number]), next(labels))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -63,10 +66,11 @@ def theirs(model, size, dtype, **dense_options):
 def sides_for(size):
     model = kaggle_dlrm().train()
     sides = {
-        "TorchRec/fused": theirs(model, size, torch.int32, fused=True),
-        "TorchRec/foreach": theirs(model, size, torch.int64, foreach=True),
-        "holdall": ours(copy.deepcopy(model), size),
+        f"TorchRec/{name}-{dense}": theirs(model, size, dtype, **{dense: True})
+        for name, dtype in INDEX_DTYPES.items()
+        for dense in ("fused", "foreach")
     }
+    sides["holdall"] = ours(copy.deepcopy(model), size)
     curves = [torch.stack([side(number) for number in range(5)]) for side in sides.values()]
     for curve in curves:
         torch.testing.assert_close(curve, curves[-1], rtol=1e-3, atol=0)

@@ -17,11 +17,18 @@ import typer.main
 
 from holdall.app.serve.limits import Limits
 from holdall.app.serve.routes import application
+from holdall.app.training.job import Trained
+from holdall.capture.model import CompiledModel
 from holdall.cli.commands import COMMANDS, app
+from holdall.graph.model import Model
+from holdall.nn.on_demand.row_map import IdMapStats
+from holdall.nn.quantized import Quantized
+from holdall.optim.base import Options
 
 LISTING = Path(__file__).with_name("public.txt")
 MODULES = ("holdall", "holdall.distributed", "holdall.models", "holdall.optim")
-RETURNED = ("holdall.graph.model.Model", "holdall.app.training.job.Trained")  # users hold these, and never name them
+# Users hold these and never name them, so their members are public and their modules are not.
+RETURNED = (Model, CompiledModel, Trained, IdMapStats, Quantized)
 PROTOCOLS = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
 
 
@@ -56,7 +63,7 @@ def described(name, thing):
         yield f"enum {name}: {', '.join(thing.__members__)}"
     elif inspect.isclass(thing):
         base = next(each for each in thing.__mro__ if not is_ours(each))
-        made = "" if name in RETURNED or issubclass(thing, Exception) else signature(thing)
+        made = "" if thing in RETURNED or issubclass(thing, Exception) else signature(thing)
         yield f"class {name}{made}" + f" extends {base.__name__}" * (base is not object)
         yield from members(thing)
     elif not inspect.ismodule(thing):
@@ -67,9 +74,9 @@ def names():
     for module in map(import_module, MODULES):
         for name in sorted(module.__all__):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
-    for path in RETURNED:
-        module, _, name = path.rpartition(".")
-        yield from described(path, getattr(import_module(module), name))
+    for kind in RETURNED:
+        yield from described(kind.__name__, kind)
+    yield f"keywords of every optimizer: {', '.join(Options.__annotations__)}"
 
 
 def choices(hint):

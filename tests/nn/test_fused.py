@@ -1,10 +1,11 @@
 """The fused layers and dot interaction, against float64."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from holdall.models.dlrm import DotInteraction
 from holdall.models.layers import MLP, OverArch
@@ -66,6 +67,22 @@ def test_zeros_are_passed_over_only_where_that_changes_nothing(lanes, spoilt, wh
         out.backward((torch.arange(out.numel()) % 5 == 0).view_as(out).to(dtype))
         results.append([out.double(), x.grad.double()])
     torch.testing.assert_close(*results, rtol=0, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (nn.functional, "linear")])
+def test_a_patch_of_every_linear_layer_is_honoured(monkeypatch, owner, name):
+    top, x, original = OverArch(5, [3], None), torch.randn(4, 5), getattr(owner, name)
+    before = top(x)
+    monkeypatch.setattr(owner, name, wraps(original)(lambda *arguments: 2 * original(*arguments)))
+    torch.testing.assert_close(top(x), 2 * before)
+
+
+def test_a_hook_may_go_between_a_checkpoint_s_two_passes():
+    top, x = OverArch(5, [4, 3], None), torch.randn(4, 5, requires_grad=True)
+    with top.model[1].register_forward_hook(lambda *_: None):
+        out = checkpoint(top, x, use_reentrant=False)
+    out.sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(top(x).sum(), x)[0])
 
 
 def test_layers_under_one_that_is_frozen_whole():

@@ -10,6 +10,7 @@ import torch
 
 import holdall
 from holdall import HoldallError, optim
+from holdall.errors import InputError
 from tests.cases import OPTIMIZERS, assert_same, refused, weights_of
 from tests.optim.test_loop import BATCHES, Model
 
@@ -285,3 +286,12 @@ def test_grad_scaler_with_fp16_tables(device):
         optimizer.zero_grad()
     train(twin, optim.SGD(twin.parameters(), lr=0.1), steps=1)
     assert_same(weights_of(model), weights_of(twin))
+
+
+def test_what_would_train_wrongly_or_not_at_all_is_refused():
+    weight = torch.nn.Parameter(torch.ones(1))
+    for parameters in ([weight, weight], [("a", weight), ("b", weight)]):
+        with pytest.raises(InputError, match="listed twice"):
+            holdall.optim.Adam(parameters)
+    with pytest.raises(InputError, match="None turns it off"):
+        holdall.optim.Adam([weight], max_gradient=0)

@@ -141,7 +141,7 @@ class _Part:
         """Have all that follows read this part's results from a native call."""
         if not (outputs := [node for node in self.nodes if not _is_view(node) and any(self._readers(node))]):
             return
-        model, count = CompiledModel.optimized(*self.translated(outputs)), len(self._symbols)
+        model, count = CompiledModel._optimized(*self.translated(outputs)), len(self._symbols)
         orders = [None if (like := node.meta["val"]).is_contiguous() else _axes_by_stride(like) for node in outputs]
 
         def holdall_call(*args: Any) -> list[Tensor]:

@@ -43,7 +43,7 @@ def compile(
     examples = [dict(each) if isinstance(each, Mapping) else each if type(each) is tuple else (each,) for each in given]
     calls: list[Call] = [((), each) if isinstance(each, dict) else (each, {}) for each in examples]
     with frozen(model):
-        compiled = CompiledModel.optimized(*capture(model, calls[0]), dense=dense, examples=calls)
+        compiled = CompiledModel._optimized(*capture(model, calls[0]), dense=dense, examples=calls)
         warn_if_unlike(compiled, model, calls[0], tolerance=0.1 if dense == "int8" else 0.02)  # for bf16 weights too
     return compiled
 

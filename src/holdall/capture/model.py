@@ -90,7 +90,7 @@ class CompiledModel(Model):
     _arrays = _Tensors()
 
     @classmethod
-    def optimized(
+    def _optimized(
         cls, graph: Graph, signature: Signature, *, dense: str = "fp32", examples: Sequence[Call] = ()
     ) -> Self:
         """Only int8 looks at the examples."""

@@ -123,5 +123,5 @@ class _Lookup(torch.autograd.Function):
 
 
 def _versions(features: KeyedJaggedTensor) -> object:
-    tensors = (getattr(features, name) for name in features.TENSORS)
+    tensors = (getattr(features, name) for name in features._TENSORS)
     return [each._version for each in tensors if each is not None and not each.is_inference()]

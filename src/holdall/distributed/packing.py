@@ -67,7 +67,7 @@ class Problem:
         if frugal or demand.on_demand:
             return options[0]
         if 1 < count <= demand.width // NARROWEST:
-            options.append((COLUMN_WISE, len(Placement(COLUMN_WISE).settled("", demand.width, count).ranks)))
+            options.append((COLUMN_WISE, len(Placement(COLUMN_WISE)._settled("", demand.width, count).ranks)))
         if self.size > 1 and demand.training.takes_sums and demand.rows < demand.ids:
             options.append((REPLICATED, self.size))
         return min(options, key=lambda cut: self._blocks(number, cut).cost.sum())

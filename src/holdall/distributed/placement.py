@@ -38,7 +38,7 @@ class Placement:
         object.__setattr__(self, "kind", kind)
         object.__setattr__(self, "ranks", tuple(sorted(map(int, ranks))))
 
-    def settled(self, name: str, width: int, world_size: int) -> "Placement":
+    def _settled(self, name: str, width: int, world_size: int) -> "Placement":
         """With its ranks spelt out, less those that would get no column."""
         ranks = self.ranks or range(1 if self.kind == TABLE_WISE else world_size)
         if ranks[-1] >= world_size:
@@ -79,7 +79,7 @@ class ShardingPlan:
             for path, table in document["tables"].items():
                 rows, width = map(int, table["shape"])
                 shapes[path] = rows, width
-                placements[path] = Placement(table["kind"], table["ranks"]).settled(path, width, size)
+                placements[path] = Placement(table["kind"], table["ranks"])._settled(path, width, size)
             estimates = [*map(int, document.get("memory", ()))], [*map(float, document.get("load", ()))]
         except InputError:
             raise

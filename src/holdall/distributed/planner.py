@@ -90,14 +90,14 @@ def _demands(
 
 def _fixed(entries: list[inventory.Entry], overrides: Mapping[str, Any], size: int) -> dict[int, Placement]:
     """The placements that are not the planner's to choose. A table-wise one may still lack its rank."""
-    names = {name for entry in entries for name in (entry.path, entry.table.table_name)}
+    names = {name for entry in entries for name in (entry.path, entry.table._table_name)}
     if unknown := overrides.keys() - names:
-        known = sorted({entry.table.table_name for entry in entries})
+        known = sorted({entry.table._table_name for entry in entries})
         raise MissingKeyError(f"overrides names {sorted(unknown, key=str)}, but the tables are {known}")
     fixed = {}
     for number, entry in enumerate(entries):
         default = REPLICATED if entry.whole_because else None
-        if (given := overrides.get(entry.path, overrides.get(entry.table.table_name, default))) is not None:
+        if (given := overrides.get(entry.path, overrides.get(entry.table._table_name, default))) is not None:
             placement = given if isinstance(given, Placement) else Placement(given)
             settled = settle(placement, entry, size)
             fixed[number] = placement if placement == Placement(TABLE_WISE) else settled
@@ -105,13 +105,13 @@ def _fixed(entries: list[inventory.Entry], overrides: Mapping[str, Any], size: i
 
 
 def settle(placement: Placement, entry: inventory.Entry, world_size: int) -> Placement:
-    name = entry.path or entry.table.table_name
+    name = entry.path or entry.table._table_name
     if entry.whole_because and placement.kind != REPLICATED:
         raise InputError(f"table {name!r} can only be {REPLICATED}, since {entry.whole_because}")
     if entry.on_demand and placement.kind not in (TABLE_WISE, ROW_WISE):
         because = f", as it must be since {entry.whole_because}" if entry.whole_because else ""
         raise InputError(f"table {name!r} has an id map or is on disk, so it cannot be {placement.kind}{because}")
-    return placement.settled(name, entry.table.weight.shape[1], world_size)
+    return placement._settled(name, entry.table.weight.shape[1], world_size)
 
 
 def _bytes(size: float | str | None) -> float:
@@ -135,7 +135,7 @@ def _misfit(problem: Problem, best: Layout, entries: list[inventory.Entry]) -> s
                 if entry.whole_because
                 else ", as overridden" * (number in problem.fixed)
             )
-            held.append((size, f"{in_units(size)} of table {entry.table.table_name!r} ({kind}{why})"))
+            held.append((size, f"{in_units(size)} of table {entry.table._table_name!r} ({kind}{why})"))
     held.append((problem.dense, f"{in_units(problem.dense)} for the dense layers"))
     largest = ", ".join(text for size, text in sorted(held, reverse=True)[:4] if size)
     total, advice = problem.total_memory, "give each rank more memory"

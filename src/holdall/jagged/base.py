@@ -15,7 +15,7 @@ from holdall.jagged import offsets as _offsets
 class Jagged:
     """Construction checks shapes and dtypes. The numbers in lengths and offsets are checked by whatever uses them."""
 
-    TENSORS: tuple[str, ...] = ("_values", "_weights", "_lengths", "_offsets")  # each a tensor, or None
+    _TENSORS: tuple[str, ...] = ("_values", "_weights", "_lengths", "_offsets")  # each a tensor, or None
     _derived: tuple[int, Tensor] | None = None  # offsets worked out from lengths, and the lengths' version then
     _offsets_hint: Tensor | None = None  # a tracer's, so that the offsets it made the lengths from are not summed anew
 
@@ -84,7 +84,7 @@ class Jagged:
         return self._map(Tensor.pin_memory)
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for name in self.TENSORS:
+        for name in self._TENSORS:
             if (tensor := getattr(self, name)) is not None:
                 tensor.record_stream(stream)
 
@@ -94,7 +94,7 @@ class Jagged:
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         result = object.__new__(type(self))
         for name, value in self.__getstate__().items():
-            setattr(result, name, function(value) if name in self.TENSORS and value is not None else value)
+            setattr(result, name, function(value) if name in self._TENSORS and value is not None else value)
         return result
 
     def _row_count(self) -> int:

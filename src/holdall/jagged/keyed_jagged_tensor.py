@@ -26,7 +26,7 @@ class KeyedJaggedTensor(Jagged):
     (keys, tensor of [keys, samples]), says which of a key's rows each sample uses.
     """
 
-    TENSORS = (*Jagged.TENSORS, "_inverse")
+    _TENSORS = (*Jagged._TENSORS, "_inverse")
     _length_hint: list[int] | None = None  # `length_per_key`, for a tracer or the meta device, which have no data
     _counted: tuple[int, list[int]] | None = None  # on a GPU: the lengths' version, and `length_per_key` then
 

@@ -14,7 +14,7 @@ from holdall.jagged.base import require_distinct
 class KeyedTensor:
     """`values`, cut along `key_dim` into a named slice of `length_per_key[k]` for each key."""
 
-    TENSORS = ("_values",)
+    _TENSORS = ("_values",)
 
     def __init__(self, keys: Sequence[str], length_per_key: Sequence[int], values: Tensor, key_dim: int = 1) -> None:
         if len(keys) != len(length_per_key):

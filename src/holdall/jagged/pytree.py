@@ -1,6 +1,6 @@
 """The three classes as pytrees, for `torch.export` and `tree_map`.
 
-The leaves are the tensors that an object was given, in the order of its `TENSORS`. The batch size is no part of
+The leaves are the tensors that an object was given, in the order of its `_TENSORS`. The batch size is no part of
 the rest, so it can be dynamic.
 """
 
@@ -19,7 +19,7 @@ from holdall.jagged.keyed_tensor import KeyedTensor
 
 def _register(cls: Any, static: tuple[str, ...]) -> None:
     def flatten(item: Any) -> tuple[list[Any], list[Any]]:
-        present = [name for name in cls.TENSORS if getattr(item, name) is not None]
+        present = [name for name in cls._TENSORS if getattr(item, name) is not None]
         return [getattr(item, name) for name in present], [present, [getattr(item, name) for name in static]]
 
     def flatten_with_keys(item: Any) -> tuple[list[Any], list[Any]]:
@@ -29,7 +29,7 @@ def _register(cls: Any, static: tuple[str, ...]) -> None:
     def unflatten(leaves: Iterable[Any], context: list[Any]) -> Any:
         item = object.__new__(cls)  # unchecked: `tree_map` may put anything in a tensor's place
         tensors = dict(zip(context[0], leaves, strict=True))
-        for name in cls.TENSORS:
+        for name in cls._TENSORS:
             setattr(item, name, tensors.get(name))
         for name, value in zip(static, context[1], strict=True):
             setattr(item, name, value)

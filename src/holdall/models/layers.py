@@ -44,11 +44,17 @@ class MLP(nn.Module):
 
 def _fused(x: Tensor, linears: Sequence[Any], *, last_relu: bool) -> Tensor | None:
     """None if the kernels do not suit, or if a module has been replaced, wrapped or hooked, and so must be called."""
-    if not linears or _has_any_global_hook() or not all(_is_just(each, nn.Linear) for each in linears):
+    if not linears or _has_any_global_hook() or _is_patched() or not all(_is_just(each, nn.Linear) for each in linears):
         return None
     parameters = [each._parameters.get(name) for each in linears for name in ("weight", "bias")]
     widths = fused.widths_of(x, parameters)
     return widths and fused.Layers.apply(widths, last_relu, x, *parameters)  # type: ignore[no-untyped-call, return-value]
+
+
+def _is_patched() -> bool:
+    """Whether some library has put its own code in the place of torch's, for all layers at once."""
+    home = getattr(nn.Linear.forward, "__globals__", None)
+    return home is not vars(nn.modules.linear) or nn.functional.linear is not torch._C._nn.linear
 
 
 def _is_just(module: Any, kind: type[nn.Module]) -> bool:

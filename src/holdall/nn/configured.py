@@ -24,10 +24,10 @@ class Configured(Table):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED_OPTIONS and "config" in vars(self) and value != getattr(self, name, value):
-            raise InputError(f"table {self.table_name!r} is in a collection, which would not honour {name}={value!r}")
+            raise InputError(f"table {self._table_name!r} is in a collection, which would not honour {name}={value!r}")
         if name == "weight" and type(value) is Tensor and name not in self._parameters:
             raise InputError(
-                f"table {self.table_name!r} is in a collection, which would not run the hook that keeps this weight "
+                f"table {self._table_name!r} is in a collection, which would not run the hook that keeps this weight "
                 "up to date: use torch.nn.utils.parametrize"
             )
         super().__setattr__(name, value)
@@ -70,7 +70,7 @@ class Configured(Table):
         """Give a table on `meta` its memory or its files, for just its block if it is sharded."""
         old, shard = self.weight, self._shard
         if self.config.storage and device.type != "cpu":
-            raise InputError(f"table {self.table_name!r} is OnDisk, so it can be on the CPU and not on {device}")
+            raise InputError(f"table {self._table_name!r} is OnDisk, so it can be on the CPU and not on {device}")
         if self._is_on_demand:
             self._directory = _on_demand().directory_for(self.config, old.dtype, shard)
         store = self._directory and self._directory.store
@@ -90,7 +90,7 @@ class Configured(Table):
         elif not (self._directory and self._directory.store):
             super()._apply(fn, recurse)
         elif (like.device, like.dtype) != (weight.device, weight.dtype):
-            raise InputError(f"table {self.table_name!r} is OnDisk, and cannot become {like.dtype} on {like.device}")
+            raise InputError(f"table {self._table_name!r} is OnDisk, and cannot become {like.dtype} on {like.device}")
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

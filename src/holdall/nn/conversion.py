@@ -166,14 +166,14 @@ def _require_plain(table: Any, what: str, *, pools: bool) -> None:
 def _to_namesake(name: str, module: Any) -> None:
     if type(module) in _NAMESAKES:  # unless a collection has taken it since
         module.__class__ = _NAMESAKES[type(module)]
-        module.rename(name)
+        module._rename(name)
 
 
 def _to_collection(module: Any, replacement: TableSet) -> None:
     for name, table in getattr(replacement, replacement._TABLES).items():
         original = getattr(module, replacement._TABLES)[name]
         original.__class__, original.config = type(table), table.config
-        original.rename(name)
+        original._rename(name)
     getattr(module, replacement._TABLES).__class__ = FixedTables
     for stale in _TORCHREC_ATTRIBUTES:
         vars(module).pop(stale, None)

@@ -32,14 +32,14 @@ class Standalone(Table):
     def _look_up(self, pooling: str, batch: Batch) -> Tensor:
         if self._directory is not None or (self._shard is not None and not self._shard.is_replica):
             kind = "is sharded" if self._shard else "has an id map or is on disk"
-            raise InputError(f"table {self.table_name!r} {kind}, and only its collection can look it up")
-        recipe = _recipe(self.table_name, pooling, self._padding(), **self._options())
+            raise InputError(f"table {self._table_name!r} {kind}, and only its collection can look it up")
+        recipe = _recipe(self._table_name, pooling, self._padding(), **self._options())
         if self.max_norm is not None:
             require_indices("ids", batch.ids)
             offsets = checked(batch.offsets, batch.ids.shape[0])
             # Without `no_grad`, torch.compile gives the table a dense gradient; with it, torch.export fails.
             with nullcontext() if is_exporting() else torch.no_grad():
-                _renormalize(self.weight.detach(), batch.ids, self.max_norm, self.norm_type, self.table_name)
+                _renormalize(self.weight.detach(), batch.ids, self.max_norm, self.norm_type, self._table_name)
             batch = batch._replace(offsets=offsets)
         return lookup(recipe, _KEYS, [self], batch)[0]
 

@@ -42,8 +42,10 @@ def are_plain(*tensors: Tensor) -> bool:
 
 
 def may_fuse(*tensors: Tensor) -> bool:
+    """Not where tensors are saved through hooks: checkpointing needs both its passes to take the same way."""
     return (
         not is_watched()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         and not torch._C._are_functorch_transforms_active()
         and not torch.is_autocast_enabled("cpu")
         and forward_ad._current_level < 0

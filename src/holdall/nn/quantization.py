@@ -92,7 +92,7 @@ def _choose(model: nn.Module, choice: str | Mapping[str, str]) -> dict[Any, tupl
     chosen: dict[Any, tuple[str, str]] = {}
     left = []
     for table, ranks in names.items():
-        path = min(ranks[0]) or getattr(table, "table_name", type(table).__name__)
+        path = min(ranks[0]) or getattr(table, "_table_name", type(table).__name__)
         formats = next((found for rank in ranks if (found := {choices[name] for name in rank & choices.keys()})), set())
         if len(formats) > 1:
             raise InputError(f"table {path!r} has several paths, for which {sorted(formats)} were chosen")
@@ -129,9 +129,9 @@ def _names(model: nn.Module) -> dict[nn.Module, list[set[str]]]:
 
 
 def _to_quantized(table: Any, rows: nn.Parameter, format: str, path: str) -> None:
-    name = table.table_name if isinstance(table, Table) else path
+    name = table._table_name if isinstance(table, Table) else path
     table.__class__ = _QUANTIZED[type(table)]
-    table.rename(name)
+    table._rename(name)
     table._take(rows, format)
 
 

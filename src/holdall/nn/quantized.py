@@ -25,7 +25,7 @@ class Quantized(Standalone):
     def packed_rows(self, layout: packed.Layout, row_alignment: int = 1) -> Tensor:
         """A uint8 copy of the rows, as torch's prepack operators or FBGEMM's IntNBit tables lay them out."""
         packed.size_in(layout, FORMATS[self.format], self.embedding_dim, row_alignment)
-        return packed.to_layout(self._rows.detach(), FORMATS[self.format], layout, row_alignment, self.table_name)
+        return packed.to_layout(self._rows.detach(), FORMATS[self.format], layout, row_alignment, self._table_name)
 
     def load_packed_rows(self, rows: Tensor, layout: packed.Layout, row_alignment: int = 1) -> None:
         """Replace the rows with such bytes. A table on the meta device takes memory for them."""
@@ -36,10 +36,10 @@ class Quantized(Standalone):
                 f"{rows.dtype} {[*rows.shape]} on {rows.device}" if isinstance(rows, Tensor) else type(rows).__name__
             )
             raise InputError(
-                f"table {self.table_name!r} takes {layout}'s {format} rows, with row_alignment={row_alignment}, "
+                f"table {self._table_name!r} takes {layout}'s {format} rows, with row_alignment={row_alignment}, "
                 f"as uint8 {shape} with memory, not {given}"
             )
-        rows = packed.from_layout(rows, format, self.embedding_dim, layout, self.table_name)
+        rows = packed.from_layout(rows, format, self.embedding_dim, layout, self._table_name)
         if own.is_meta:  # swapped, so that the tables tied to this one follow
             torch.utils.swap_tensors(own, nn.Parameter(allocate(own.shape, own.dtype, rows.device), False))
             self._adopt_weight()
@@ -51,7 +51,7 @@ class Quantized(Standalone):
         super().register_parameter(name, param)
 
     def reset_parameters(self) -> None:
-        raise InputError(f"table {self.table_name!r} is quantized: load its rows, or reset the float model")
+        raise InputError(f"table {self._table_name!r} is quantized: load its rows, or reset the float model")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}"
@@ -76,9 +76,9 @@ class Quantized(Standalone):
 
     def _options(self) -> dict[str, Any]:
         if self.max_norm is not None:
-            raise InputError(f"table {self.table_name!r} is quantized, and cannot rewrite its rows for max_norm")
+            raise InputError(f"table {self._table_name!r} is quantized, and cannot rewrite its rows for max_norm")
         if self._output_dtype not in FLOAT_DTYPES:
-            raise InputError(f"table {self.table_name!r} gives float32, float16 or bfloat16, not {self._output_dtype}")
+            raise InputError(f"table {self._table_name!r} gives float32, float16 or bfloat16, not {self._output_dtype}")
         dtype, format = str(self._output_dtype).removeprefix("torch."), self._byte_format
         formats = (format,) if format else ()
         return super()._options() | {"output_dtype": dtype, "widths": (self.embedding_dim,), "formats": formats}
@@ -87,7 +87,7 @@ class Quantized(Standalone):
         """A cast changes the output, as it would a float table's, and leaves the rows as they are."""
         rows = self._rows
         if fn(rows.new_empty(0, dtype=torch.uint8)).dtype != torch.uint8:
-            raise InputError(f"table {self.table_name!r} is quantized, and `type` would cast its bytes: use `to`")
+            raise InputError(f"table {self._table_name!r} is quantized, and `type` would cast its bytes: use `to`")
         self._output_dtype = fn(rows.new_empty(0, dtype=self._output_dtype)).dtype
         return super()._apply(lambda x: fn(x.view(torch.uint8)).view(x.dtype) if x is rows else fn(x), recurse)
 
@@ -96,7 +96,7 @@ class Quantized(Standalone):
 
     def _no_weight(self) -> str:
         return (
-            f"table {self.table_name!r} is {self.format}, and has no float weight: call it to read rows, or leave it "
+            f"table {self._table_name!r} is {self.format}, and has no float weight: call it to read rows, or leave it "
             "out of the tables that are quantized"
         )
 

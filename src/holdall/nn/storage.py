@@ -45,6 +45,8 @@ def address(tensor: Tensor, kind: str, name: str | None = None) -> int:
     """The address of a tensor that a kernel will use in place."""
     if tensor.is_meta or tensor.layout is not torch.strided:
         problem = f"must be a dense tensor with memory, not {tensor.layout} on {tensor.device}"
+    elif tensor.is_neg():
+        problem = "is a negated view: replace it with its `.resolve_neg()` copy"
     elif not tensor.is_contiguous():
         problem = "is not contiguous: replace it with its `.contiguous()` copy"
     elif (pointer := tensor.data_ptr()) or not tensor.numel():

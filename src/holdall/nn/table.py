@@ -29,18 +29,18 @@ class Table(nn.Module):
     _shard: Shard | None = None
     _directory: "Directory | None" = None  # if its rows begin on demand
     _rows_key = "weight"  # the parameter that a lookup reads
-    table_name = "weight"  # in messages, and in the seed of its noise
+    _table_name = "weight"  # in messages, and in the seed of its noise
 
-    def rename(self, name: str) -> None:
-        self.table_name = name
+    def _rename(self, name: str) -> None:
+        self._table_name = name
         self._adopt_weight()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if self._shard is not None or (self._directory and self._directory.store):
             kind = "sharded" if self._shard else "OnDisk"
-            raise InputError(f"table {self.table_name!r} is {kind}, so its weight cannot be replaced: copy into it")
+            raise InputError(f"table {self._table_name!r} is {kind}, so its weight cannot be replaced: copy into it")
         if param is not None and hasattr(param, _MARK) and directory_of(param) is not self._directory:
-            raise InputError(f"table {self.table_name!r} cannot be tied to another where one of them has an id map")
+            raise InputError(f"table {self._table_name!r} cannot be tied to another where one of them has an id map")
         super().register_parameter(name, param)
         self._adopt_weight()
 
@@ -81,7 +81,7 @@ class Table(nn.Module):
         _live_tables.add(self)
         self._anchor = None
         if (weight := self._parameters.get("weight")) is not None:
-            setattr(weight, _MARK, self.table_name)
+            setattr(weight, _MARK, self._table_name)
             if self._shard is not None:
                 setattr(weight, SHARD_MARK, self._shard)
             if self._directory is not None:
@@ -102,7 +102,7 @@ def table_name(parameter: Tensor) -> str | None:
     """The name of the table that this parameter is, if it is one."""
     # In an exported program, no module marks the weight, but its gradient gives it away.
     if (name := getattr(parameter, _MARK, None)) is None and isinstance(parameter.grad, LazyGradient):
-        setattr(parameter, _MARK, name := Table.table_name)
+        setattr(parameter, _MARK, name := Table._table_name)
     return name
 
 

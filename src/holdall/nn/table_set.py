@@ -75,7 +75,7 @@ def _build_table(config: EmbeddingConfig, device: Device) -> Table:
     else:
         table = ConfiguredEmbedding(*shape, _weight=weight)
     table.config = config
-    table.rename(config.name)
+    table._rename(config.name)
     if on_demand and (place := torch.empty(0, device=device).device).type != "meta":
         table._furnish(place)
     if table._directory and table._directory.store and table._directory.store.was_there:
@@ -140,7 +140,7 @@ class TableSet(nn.Module):
 
     def id_map_stats(self) -> dict[str, "IdMapStats"]:
         """For each table that has an id map: its hits, misses, admissions, evictions, size and capacity."""
-        maps = {table.table_name: table._directory and table._directory.map for table in self._tables()}
+        maps = {table._table_name: table._directory and table._directory.map for table in self._tables()}
         return {name: map.stats() for name, map in maps.items() if map is not None}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:

@@ -58,6 +58,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if "in_backward" in param_group:
                 raise InputError("in_backward is for the whole optimizer: give those tables an optimizer of their own")
             self._settings(self.defaults | param_group)
+            param_group["params"] = _distinct(param_group["params"])
         super().add_param_group(param_group)
         in_backward.claim(self.param_groups[-1]["params"], self._update_tables if self._in_backward else None)
 
@@ -138,6 +139,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if "betas" in self.defaults:
             numbers["beta1"], numbers["beta2"] = group["betas"]
         numbers = {name: _require_in_range(name, value) for name, value in numbers.items()}
+        if numbers.get("max_gradient") == 0:
+            raise InputError("max_gradient=0 would clip every gradient to nothing: None turns it off")
         rule = self._formula(group)
         return Rule(rule.formula, rule.switches | {"maximize"}) if group["maximize"] else rule, numbers
 
@@ -262,6 +265,16 @@ def _copied_state(given: Tensor, parameter: Tensor) -> Tensor:
     if (directory := directory_of(parameter)) and directory.store:
         return directory.states.copied_to_disk(given, directory.rows_in_use())
     return allocate(given.shape, _state_dtype(parameter), parameter.device).copy_(given.detach())
+
+
+def _distinct(given: Any) -> Any:
+    """The same parameters. One that is there twice would be stepped twice, and not even as torch would do it."""
+    if isinstance(given, Tensor | set):
+        return given
+    members = [*given]
+    if len({id(each[1] if isinstance(each, tuple) else each) for each in members}) < len(members):
+        raise InputError("a parameter is listed twice, as tied weights may be: pass list(dict.fromkeys(parameters))")
+    return members
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:

@@ -115,6 +115,6 @@ def _frozen(table: Any) -> tuple[Tensor, Tensor, Tensor]:
         weight = weight[: len(ids)]
     elif directory and not directory.is_whole:
         raise InputError(
-            f"table {table.table_name!r} has rows on disk that have no values yet: give its module to holdall.compile"
+            f"table {table._table_name!r} has rows on disk that have no values yet: give its module to holdall.compile"
         )
     return torch.from_numpy(ids), torch.from_numpy(rows), weight
