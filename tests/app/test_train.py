@@ -38,7 +38,8 @@ def judged_on_half(tmp_path, columns, **options):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["bank", pytest.param("movielens", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["bank", "movielens"])
 def test_public_data_sets_and_int8_tables(tmp_path, name):
     (label, drop, least), model, test = PUBLIC[name], tmp_path / "model", SHARED / name / "test.csv"
     holdall.train(SHARED / name / "train.csv", label=label, drop=drop, out=model)

@@ -7,7 +7,7 @@ from torch import nn
 import holdall
 from holdall.capture.model import CompiledModel
 from tests.capture.checks import assert_matches
-from tests.cases import config, jagged
+from tests.cases import config, in_part, jagged
 from tests.models.zoo import ZOO
 
 
@@ -19,7 +19,7 @@ def native_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("name", ["DLRM", "attention"])
+@pytest.mark.parametrize("name", in_part(["DLRM", "attention"], 1))
 @torch.no_grad()
 def test_a_whole_model_is_one_call_that_sees_new_weights(name, native_calls):
     model = ZOO[name].model()

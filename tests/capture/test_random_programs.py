@@ -31,7 +31,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", in_part(range(6), 3))
+@pytest.mark.parametrize("seed", in_part(range(6), 1))
 def test_random_program(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -287,6 +287,7 @@ def other_ways_to_call(rank, size):
         assert_part_of(original, built(), tolerance=0)
 
 
+@pytest.mark.long
 def test_prefetched_compiled_checkpointed_and_copied(ranks):
     ranks(2, other_ways_to_call)
 

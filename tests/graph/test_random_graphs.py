@@ -4,7 +4,7 @@ from tests.cases import in_part
 from tests.graph.graphs import assert_right, random_graph
 
 
-@pytest.mark.parametrize("seed", in_part(range(24), 8))
+@pytest.mark.parametrize("seed", in_part(range(24), 4))
 def test_an_optimized_graph_computes_what_it_means(seed):
     assert_right(random_graph(seed), tolerance=1e-4)
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from holdall import HoldallError, JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from tests.cases import assert_same, jagged
+from tests.cases import assert_same, in_part, jagged
 
 
 def batch_of(samples):
@@ -68,7 +68,7 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", in_part(METHODS, 7))
 def test_compiled_methods_and_their_gradients(method):
     def outcome(function, samples):
         batch = batch_of(samples)

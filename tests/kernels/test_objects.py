@@ -9,6 +9,7 @@ from holdall.kernels import rules
 from holdall.kernels.cpu import columns, grouping, hashing, initialize, lookup, quantize, reduce, update
 from holdall.kernels.cpu.dense import layers, pairs, step
 from holdall.kernels.rows import BF16, FP8, FP16, FP32, INT2, INT4, INT8
+from tests.cases import in_part
 
 TARGETS = [
     Target.of("x86_64-unknown-linux-gnu", "x86-64", ""),
@@ -41,7 +42,7 @@ KERNELS = [
 ]
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.triple)
+@pytest.mark.parametrize("target", in_part(TARGETS, 2), ids=lambda target: target.triple)
 def test_objects_call_nothing_but_memset(target):
     called = set()
     for family, spec in KERNELS:

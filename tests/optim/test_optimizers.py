@@ -195,6 +195,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+@pytest.mark.long
 def test_a_step_of_a_gigabyte_table_needs_memory_for_its_state_and_batch_alone():
     kilobytes = int(subprocess.run([sys.executable, "-c", MEMORY], capture_output=True, check=True).stdout)
     assert kilobytes < 16_000 + 16_000

@@ -59,7 +59,7 @@ def test_the_cases_use_every_operator_and_function():
     ("name", "cpu"),
     matrix(
         ["aarch64", "x86-64", "native", "neoverse-n1", "x86-64-v2", "x86-64-v3"],
-        lambda name, cpu: cpu == "aarch64" or (cpu == "x86-64" and name not in ("fp32 layers", "sequences", "DLRM")),
+        lambda name, cpu: cpu == ("aarch64" if name.endswith(("layers", "lookups", "DLRM")) else "x86-64"),
     ),
 )
 def test_a_c_program_computes_what_the_model_does_and_needs_no_library(name, cpu, tmp_path):

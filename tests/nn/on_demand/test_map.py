@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import holdall
 from holdall import HoldallError, IdMap
 from holdall.kernels.cpu.id_map import HIGHEST_SCORE
-from tests.cases import assert_same, config, jagged
+from tests.cases import assert_same, config, in_part, jagged
 
 AWKWARD = [0, -1, -2, 1, 2**63 - 1, -(2**63), 2**32, 2**33, -(2**32), 2**32 - 1, 2**62, 2**31]
 
@@ -115,7 +115,7 @@ def test_it_follows_a_dict(tmp_path_factory, evict, capacity, min_count, events)
 
 
 @pytest.mark.parametrize("evict", ["lru", "lfu"])
-@pytest.mark.parametrize("min_count", [1, 2])
+@pytest.mark.parametrize("min_count", in_part([1, 2], 1))
 def test_it_follows_a_dict_through_many_evictions(evict, min_count, tmp_path, monkeypatch):
     monkeypatch.setattr("holdall.nn.on_demand.row_map.SCAN", 100)
     rng = random.Random(0)
